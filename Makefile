@@ -1,0 +1,48 @@
+# Every target first sets up what it needs.
+PYTHON ?= python3
+BIN := .venv/bin
+JOBS ?= $(shell nproc)
+sources = $(shell find kernels server client tests examples $(foreach e,$(1),-name '*.$(e)' -o) -false)
+
+.PHONY: build demo test lint format bench system clean
+
+build: .venv/installed
+	@echo "lossd: building; the first time takes about ten minutes on two cores"
+	@command -v nvcc >/dev/null || echo "lossd: no nvcc on the PATH, so this build is CPU-only"
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/pip install --quiet --no-build-isolation --no-deps \
+		--config-settings=cmake.define.LOSSD_TESTS=ON --editable .
+
+demo: build
+	$(BIN)/python examples/demo.py
+
+test: build
+	build/tests/cpp/lossd_tests --gtest_brief=1
+	$(MAKE) --no-print-directory -o build lint
+	$(BIN)/pytest -q
+
+lint: build
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	@echo clang-format; clang-format --dry-run --Werror $(call sources,h cc cu cuh)
+	$(BIN)/python scripts/tidy.py $(JOBS)
+
+format: .venv/installed
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format --quiet
+	@clang-format -i $(call sources,h cc cu cuh)
+
+bench: build
+	$(BIN)/python bench/run.py
+
+system:
+	@scripts/install-system-packages
+
+.venv/installed: requirements-dev.txt | system
+	@echo "lossd: installing PyTorch and the other Python packages of $< into .venv"
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement $<
+	@touch $@
+
+clean:
+	rm -rf build .venv

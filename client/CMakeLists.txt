@@ -1,0 +1,11 @@
+add_library(lossd_client STATIC cpp/calls.cc cpp/client.cc cpp/connection.cc cpp/packing.cc)
+target_link_libraries(lossd_client PUBLIC lossd_wire lossd_stubs)
+
+if(LOSSD_PYTHON)
+  find_python_package(nanobind nanobind)
+  find_package(nanobind CONFIG REQUIRED PATHS ${nanobind}/cmake NO_DEFAULT_PATH)
+  file(GLOB binding CONFIGURE_DEPENDS python/binding/*.cc)
+  nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${binding})
+  target_link_libraries(_core PRIVATE lossd_client)
+  install(TARGETS _core LIBRARY DESTINATION lossd)
+endif()

@@ -1,0 +1,186 @@
+#include "client/cpp/calls.h"
+
+#include "server/losses/inputs.h"
+
+namespace lossd::calls {
+namespace {
+
+using v1::Loss;
+
+class Builder {
+ public:
+  template <class Options>
+  Builder(Options* (Loss::*field)(), const Options& options) {
+    *(request_.loss.*field)() = options;
+  }
+
+  Builder& Input(const std::string& name, const Maybe& tensor, bool gradient = false) {
+    if (tensor) request_.inputs[name] = *tensor;
+    if (tensor && gradient) request_.gradients[name] = tensor->dtype;
+    return *this;
+  }
+
+  Builder& Trained(const ModelNames& names, const ModelInputs& model) {
+    return Input(names.hidden, model.hidden, model.hidden_gradient)
+        .Input(names.weight, model.weight, model.head_gradient)
+        .Input(names.bias, model.bias, model.head_gradient);
+  }
+
+  Builder& Frozen(const ModelNames& names, const std::optional<ModelInputs>& model) {
+    return model ? Trained(names, {model->hidden, model->weight, model->bias, false, false})
+                 : *this;
+  }
+
+  Builder& Policy(const ModelInputs& policy, const std::optional<ModelInputs>& reference = {}) {
+    return Trained({"_input", "lin_weight", "bias"}, policy)
+        .Frozen({"ref_input", "ref_weight", "ref_bias"}, reference);
+  }
+
+  Builder& Student(const ModelInputs& student, const ModelInputs& teacher,
+                   const std::string& hidden = "input") {
+    return Trained({"student_" + hidden, "student_weight", "student_bias"}, student)
+        .Frozen({"teacher_" + hidden, "teacher_weight", "teacher_bias"}, teacher);
+  }
+
+  Request Done() { return std::move(request_); }
+
+ private:
+  Request request_;
+};
+
+}  // namespace
+
+Request Logprobs(const v1::LogprobsOptions& options, const ModelInputs& model, const Tensor& ids,
+                 const Maybe& mask) {
+  return Builder(&Loss::mutable_logprobs, options)
+      .Trained({"hidden", "weight", "bias"}, model)
+      .Input("ids", ids)
+      .Input("mask", mask)
+      .Done();
+}
+
+Request Grpo(const v1::GrpoOptions& options, const ModelInputs& policy, const GrpoInputs& inputs) {
+  return Builder(&Loss::mutable_grpo, options)
+      .Policy(policy, inputs.reference)
+      .Input("selected_token_ids", inputs.selected_token_ids)
+      .Input("attention_mask", inputs.attention_mask)
+      .Input("advantages", inputs.advantages)
+      .Input("ref_per_token_logps", inputs.ref_per_token_logps)
+      .Input("old_per_token_logps", inputs.old_per_token_logps)
+      .Input("vllm_is_ratio", inputs.vllm_is_ratio)
+      .Input("num_items_in_batch", inputs.num_items_in_batch)
+      .Done();
+}
+
+Request Dpo(const v1::DpoOptions& options, const ModelInputs& policy, const Tensor& target,
+            const std::optional<ModelInputs>& reference) {
+  return Builder(&Loss::mutable_dpo, options)
+      .Policy(policy, reference)
+      .Input("target", target)
+      .Done();
+}
+
+Request Cpo(const v1::CpoOptions& options, const ModelInputs& policy, const Tensor& target) {
+  return Builder(&Loss::mutable_cpo, options).Policy(policy).Input("target", target).Done();
+}
+
+Request Simpo(const v1::SimpoOptions& options, const ModelInputs& policy, const Tensor& target) {
+  return Builder(&Loss::mutable_simpo, options).Policy(policy).Input("target", target).Done();
+}
+
+Request Orpo(const v1::OrpoOptions& options, const ModelInputs& policy, const Tensor& target,
+             const Maybe& nll_target) {
+  return Builder(&Loss::mutable_orpo, options)
+      .Policy(policy)
+      .Input("target", target)
+      .Input("nll_target", nll_target)
+      .Done();
+}
+
+Request Kto(const v1::KtoOptions& options, const ModelInputs& policy, const Tensor& target,
+            const Tensor& preference_labels, const std::optional<ModelInputs>& reference,
+            const Maybe& kl) {
+  return Builder(&Loss::mutable_kto, options)
+      .Policy(policy, reference)
+      .Input("target", target)
+      .Input("preference_labels", preference_labels)
+      .Input("kl", kl)
+      .Done();
+}
+
+Request LinearCrossEntropy(const v1::CrossEntropyOptions& options, const ModelInputs& model,
+                           const Tensor& target, const Maybe& ce_weight) {
+  return Builder(&Loss::mutable_linear_cross_entropy, options)
+      .Policy(model)
+      .Input("target", target)
+      .Input("ce_weight", ce_weight)
+      .Done();
+}
+
+Request DistilJsd(const v1::DistillationOptions& options, const ModelInputs& student,
+                  const ModelInputs& teacher, const Tensor& true_labels) {
+  return Builder(&Loss::mutable_distil_jsd, options)
+      .Student(student, teacher)
+      .Input("true_labels", true_labels)
+      .Done();
+}
+
+Request DistilCosine(const v1::DistillationOptions& options, const ModelInputs& student,
+                     const ModelInputs& teacher, const Tensor& true_labels) {
+  return Builder(&Loss::mutable_distil_cosine, options)
+      .Student(student, teacher)
+      .Input("true_labels", true_labels)
+      .Done();
+}
+
+Request LinearJsd(const v1::LinearJsdOptions& options, const ModelInputs& student,
+                  const ModelInputs& teacher, const Maybe& shift_labels) {
+  return Builder(&Loss::mutable_linear_jsd, options)
+      .Student(student, teacher)
+      .Input("shift_labels", shift_labels)
+      .Done();
+}
+
+Request Divergence(const v1::DivergenceOptions& options, const ModelInputs& student,
+                   const ModelInputs& teacher, const Maybe& mask) {
+  return Builder(&Loss::mutable_divergence, options)
+      .Student(student, teacher, "hidden")
+      .Input("mask", mask)
+      .Done();
+}
+
+Request CrossEntropy(const v1::CrossEntropyOptions& options, const Tensor& logits,
+                     const Tensor& target, const Maybe& weight) {
+  return Builder(&Loss::mutable_cross_entropy, options)
+      .Input("_input", logits, true)
+      .Input("target", target)
+      .Input("weight", weight)
+      .Done();
+}
+
+Request KlDiv(const v1::KlDivOptions& options, const Tensor& y_pred, const Tensor& y_true) {
+  return Builder(&Loss::mutable_kl_div, options)
+      .Input("y_pred", y_pred, true)
+      .Input("y_true", y_true)
+      .Done();
+}
+
+Request Jsd(const v1::JsdOptions& options, const Tensor& log_q, const Tensor& log_p,
+            const Maybe& shift_labels) {
+  return Builder(&Loss::mutable_jsd, options)
+      .Input("log_q", log_q, true)
+      .Input("log_p", log_p)
+      .Input("shift_labels", shift_labels)
+      .Done();
+}
+
+Request Tvd(const v1::TvdOptions& options, const Tensor& p, const Tensor& q,
+            const Maybe& shift_labels) {
+  return Builder(&Loss::mutable_tvd, options)
+      .Input("p", p, true)
+      .Input("q", q)
+      .Input("shift_labels", shift_labels)
+      .Done();
+}
+
+}  // namespace lossd::calls

@@ -1,0 +1,38 @@
+#include "client/cpp/packing.h"
+
+#include "kernels/fail.h"
+
+namespace lossd {
+
+void PackInputs(const Task& task, const std::vector<int32_t>& live, Backend& backend,
+                TensorMap& inputs) {
+  const int64_t rows = std::ssize(live);
+  if (task.model.weight.empty() || rows == Elements(task.shape)) return;
+  if (const Tensor& hidden = inputs.at(task.model.hidden); task.logit_sums && !hidden.packed_rows) {
+    inputs[task.model.sums()] = GroupSums(backend, hidden.matrix(), task.shape[1], task.shape[0]);
+  }
+  const DeviceArray index(backend, live);
+  for (const Model* model : task.models()) {
+    Tensor& hidden = inputs.at(model->hidden);
+    if (hidden.packed_rows) continue;
+    Tensor packed = hidden;
+    packed.packed_rows = rows;
+    packed = Allocated(backend, packed);
+    backend.Run(CombineRows{rows, packed.matrix(), nullptr, {hidden.matrix(), index.data()}});
+    hidden = packed;
+  }
+}
+
+Tensor Unpacked(const Tensor& packed, const std::vector<int32_t>& live, Backend& backend) {
+  if (packed.rows() != std::ssize(live)) {
+    Fail(Code::kInternal, "the server sent {} rows of a gradient, not {}", packed.rows(),
+         live.size());
+  }
+  Tensor whole = Allocated(backend, {packed.dtype, packed.shape});
+  backend.Zero(whole.data, whole.bytes());
+  const DeviceArray index(backend, live);
+  backend.Run(CombineRows{packed.rows(), whole.matrix(), index.data(), {packed.matrix()}});
+  return whole;
+}
+
+}  // namespace lossd

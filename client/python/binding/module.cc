@@ -1,0 +1,116 @@
+// lossd._core. _core.pyi describes it.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "client/cpp/client.h"
+#include "client/python/binding/interrupts.h"
+#include "client/python/binding/messages.h"
+#include "client/python/binding/tensors.h"
+#include "kernels/error.h"
+#include "server/engine/engine.h"
+#include "server/engine/size.h"
+#include "server/losses/registry.h"
+
+namespace lossd::python {
+namespace {
+
+namespace nb = nanobind;
+
+// CUDA index or -1, stream, allocating function or None.
+using Where = std::tuple<int, uintptr_t, nb::object>;
+
+// Calls function(context) without the GIL.
+template <class Function>
+auto Unlocked(const Where& where, Interrupts::Mode mode, Function function) {
+  const auto& [device, stream, allocate] = where;
+  PythonAllocator allocator(allocate);
+  Interrupts interrupts(mode);
+  const Context context{
+      {Device{device}, Pointer(stream), allocate.is_none() ? nullptr : &allocator},
+      [&] { return interrupts.Poll(); }};
+  const nb::gil_scoped_release released;
+  return function(context);
+}
+
+nb::tuple Forward(Executor& executor, const nb::dict& loss, const nb::dict& execution,
+                  const nb::dict& inputs, const std::map<std::string, int>& gradients,
+                  const Where& where, Interrupts::Mode mode) {
+  Request request{.loss = {}, .inputs = Borrow(inputs)};
+  Fill(request.loss, loss);
+  Fill(request.execution, execution);
+  for (const auto& [name, dtype] : gradients) request.gradients[name] = static_cast<DType>(dtype);
+  const Result result = Unlocked(
+      where, mode, [&](const Context& context) { return executor.Forward(request, context); });
+  return nb::make_tuple(Export(result.outputs), ToDict(result.report), result.warnings,
+                        result.step);
+}
+
+nb::tuple Backward(Step& step, const nb::dict& inputs, const nb::dict& upstream, const Where& where,
+                   Interrupts::Mode mode) {
+  const TensorMap given = Borrow(inputs);
+  const TensorMap flowing = Borrow(upstream);
+  const Gradients gradients = Unlocked(
+      where, mode, [&](const Context& context) { return step.Backward(given, flowing, context); });
+  return nb::make_tuple(Export(gradients.tensors), ToDict(gradients.report));
+}
+
+std::shared_ptr<Executor> Connect(const std::string& address, double timeout,
+                                  Interrupts::Mode mode) {
+  return Unlocked({-1, 0, nb::none()}, mode, [&](const Context& context) {
+    return std::make_shared<Client>(address, ClientOptions{.call_seconds = timeout}, context);
+  });
+}
+
+nb::dict Status(const std::string& address) {
+  return ToDict(Unlocked({-1, 0, nb::none()}, Interrupts::Mode::kNone,
+                         [&](const Context& /*context*/) { return Client::StatusOf(address); }));
+}
+
+void Check(const nb::dict& loss) {
+  v1::Loss options;
+  Fill(options, loss);
+  CheckOptions(options);
+}
+
+void Translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const nb::object raised =
+        nb::module_::import_("lossd.errors")
+            .attr("from_core")(static_cast<int>(error.code()), nb::bytes(error.what()));
+    PyErr_SetObject(raised.type().ptr(), raised.ptr());
+  }
+}
+
+}  // namespace
+}  // namespace lossd::python
+
+NB_MODULE(_core, module) {        // NOLINT(performance-unnecessary-value-param)
+  using namespace lossd;          // NOLINT(google-build-using-namespace)
+  using namespace lossd::python;  // NOLINT(google-build-using-namespace)
+  // A trainer's last graph, and the step in it, often lives until the interpreter exits.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(Translate);
+
+  module.attr("version") = LOSSD_VERSION;
+  module.attr("default_workspace") = kDefaultWorkspace;
+  nb::enum_<Interrupts::Mode>(module, "Interrupts")
+      .value("NONE", Interrupts::Mode::kNone)
+      .value("HANDLERS", Interrupts::Mode::kHandlers)
+      .value("SIGINT", Interrupts::Mode::kSigint);
+  nb::class_<Step>(module, "Step").def("needs", &Step::Needs).def("backward", Backward);
+  nb::class_<Executor>(module, "Executor").def("forward", Forward);
+  module.def("engine", [](int64_t workspace) -> std::shared_ptr<Executor> {
+    return std::make_shared<Engine>(workspace);
+  });
+  module.def("connect", Connect);
+  module.def("status", Status);
+  module.def("check", Check);
+  module.def("parse_size", ParseSize);
+}

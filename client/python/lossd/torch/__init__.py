@@ -1,0 +1,48 @@
+"""The losses, as PyTorch modules and functions."""
+
+from lossd.torch.cross_entropy import (
+    CrossEntropyLoss,
+    CrossEntropyOutput,
+    FusedLinearCrossEntropyLoss,
+)
+from lossd.torch.distillation import (
+    FusedLinearCosineSimilarityLoss,
+    FusedLinearJSD,
+    FusedLinearJSDLoss,
+)
+from lossd.torch.divergences import JSD, KLDIVLoss, TVDLoss
+from lossd.torch.grpo import FusedLinearGRPOLoss
+from lossd.torch.per_token import Divergence, Logprobs, divergence, logprobs
+from lossd.torch.preference import (
+    FusedLinearCPOLoss,
+    FusedLinearDPOLoss,
+    FusedLinearKTOLoss,
+    FusedLinearORPOLoss,
+    FusedLinearSimPOLoss,
+)
+from lossd.torch.tracing import Report, Trace, execution
+
+__all__ = [
+    "JSD",
+    "CrossEntropyLoss",
+    "CrossEntropyOutput",
+    "Divergence",
+    "FusedLinearCPOLoss",
+    "FusedLinearCosineSimilarityLoss",
+    "FusedLinearCrossEntropyLoss",
+    "FusedLinearDPOLoss",
+    "FusedLinearGRPOLoss",
+    "FusedLinearJSD",
+    "FusedLinearJSDLoss",
+    "FusedLinearKTOLoss",
+    "FusedLinearORPOLoss",
+    "FusedLinearSimPOLoss",
+    "KLDIVLoss",
+    "Logprobs",
+    "Report",
+    "TVDLoss",
+    "Trace",
+    "divergence",
+    "execution",
+    "logprobs",
+]

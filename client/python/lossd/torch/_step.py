@@ -1,0 +1,165 @@
+"""One call of the core, joined to autograd."""
+
+from __future__ import annotations
+
+import dataclasses
+import signal
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from lossd import _core, client
+from lossd.torch import _tensors, tracing
+
+
+class Model(NamedTuple):
+    """The names of a model's inputs. A loss on given matrices has only the first."""
+
+    hidden: str
+    weight: str = ""
+    bias: str = ""
+
+
+@dataclasses.dataclass
+class _Call:
+    loss: dict[str, Any]
+    device: torch.device
+    casts: dict[str, torch.dtype]  # the types to multiply in
+    differentiable: Sequence[str]
+    trace: tracing.Trace | None
+    interrupts: _core.Interrupts
+    gradients: dict[str, int] = dataclasses.field(default_factory=dict)
+    outputs: list[str] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+    def dense(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: _tensors.dense(value, self.casts.get(name)) for name, value in inputs.items()}
+
+    def forward(self, inputs: Mapping[str, Tensor]) -> tuple[list[Tensor], _core.Step | None]:
+        dense = self.dense(inputs)
+        outputs, report, self.warnings, step = client.executor().forward(
+            self.loss,
+            self.trace.overrides if self.trace else {},
+            _tensors.borrow(dense),
+            self.gradients,
+            _tensors.where(self.device),
+            self.interrupts,
+        )
+        if self.trace:
+            self.trace.forward.append(tracing.Report(**report))
+        self.outputs = list(outputs)
+        return [_tensors.adopt(output, self.device) for output in outputs.values()], step
+
+    def backward(
+        self, step: _core.Step, inputs: Mapping[str, Tensor], upstream: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        dense = self.dense(inputs)
+        flowing = {name: _tensors.dense(value) for name, value in upstream.items()}
+        interrupts = client.interrupts()
+        if (
+            interrupts != self.interrupts == _core.Interrupts.HANDLERS
+            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        ):
+            interrupts = _core.Interrupts.SIGINT
+        gradients, report = step.backward(
+            _tensors.borrow(dense),
+            _tensors.borrow(flowing),
+            _tensors.where(self.device),
+            interrupts,
+        )
+        if self.trace:
+            self.trace.backward.append(tracing.Report(**report))
+        return {name: _tensors.adopt(value, self.device) for name, value in gradients.items()}
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, names: list[str], *values: Tensor) -> tuple[Tensor, ...]:
+        inputs = dict(zip(names, values, strict=True))
+        outputs, step = call.forward(inputs)
+        assert step is not None
+        needed = {name: inputs[name] for name in step.needs()}
+        # Autograd cannot save what was made in inference mode, but neither can that be changed.
+        ctx.frozen = {name: value for name, value in needed.items() if value.is_inference()}
+        ctx.saved_names = [name for name in needed if name not in ctx.frozen]
+        ctx.save_for_backward(*(needed[name] for name in ctx.saved_names))
+        ctx.call, ctx.names, ctx.step = call, names, step
+        ctx.set_materialize_grads(False)
+        named = zip(call.outputs, outputs, strict=True)
+        ctx.mark_non_differentiable(
+            *(out for name, out in named if name not in call.differentiable)
+        )
+        return tuple(outputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *flowing: Tensor | None) -> tuple[Tensor | None, ...]:
+        call: _Call = ctx.call
+        saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True)) | ctx.frozen
+        inputs = {name: value for name, value in saved.items() if _tensors.has_memory(value)}
+        upstream = {
+            name: value
+            for name, value in zip(call.outputs, flowing, strict=True)
+            if value is not None and name in call.differentiable
+        }
+        # Autograd casts a float32 gradient to its input's type.
+        gradients = call.backward(ctx.step, inputs, upstream)
+        return None, None, *(gradients.get(name) for name in ctx.names)
+
+
+def _casts(models: Sequence[Model], inputs: Mapping[str, Tensor]) -> dict[str, torch.dtype]:
+    """A product runs in the autocast type if autocast is on, else in the hidden states' type."""
+    casts = {}
+    for model in models:
+        if model.hidden not in inputs or model.weight not in inputs:
+            continue
+        hidden, weight = inputs[model.hidden], inputs[model.weight]
+        if hidden.dtype in _tensors.COMPUTE_DTYPES and weight.dtype in _tensors.COMPUTE_DTYPES:
+            kind = hidden.device.type
+            dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+            casts[model.hidden] = casts[model.weight] = dtype or hidden.dtype
+    return casts
+
+
+def run(
+    loss: dict[str, Any],
+    given: Mapping[str, object],
+    models: Sequence[Model],
+    differentiable: Sequence[str] = ("loss",),
+) -> tuple[dict[str, Tensor], list[str]]:
+    """Returns a loss's outputs by name, and its warnings.
+
+    Args:
+        loss: the `Loss` message of losses.proto.
+        given: its inputs. None stands for an absent one.
+        models: the model that is trained, then perhaps a reference or a teacher.
+        differentiable: the outputs that have a gradient.
+    """
+    trained = models[0]
+    inputs = {
+        name: _tensors.check(name, value)
+        for name, value in given.items()
+        if value is not None or name == trained.hidden
+    }
+    casts = _casts(models, inputs)
+    device = inputs[trained.hidden].device
+    call = _Call(loss, device, casts, differentiable, tracing.current.get(), client.interrupts())
+    if torch.is_grad_enabled() and differentiable:
+        for name in trained:
+            if name in inputs and inputs[name].requires_grad:
+                own = inputs[name].dtype
+                dtype = own if casts.get(name, own) == own else torch.float32
+                call.gradients[name] = _tensors.DTYPE_NUMBERS[dtype]
+
+    if call.gradients:
+        values = (
+            value.detach() if value.requires_grad and name not in call.gradients else value
+            for name, value in inputs.items()
+        )
+        outputs = _Function.apply(call, list(inputs), *values)
+    else:
+        outputs, _ = call.forward(inputs)
+    return dict(zip(call.outputs, outputs, strict=True)), call.warnings

@@ -1,0 +1,91 @@
+"""PyTorch tensors to and from the C++ core."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from lossd import _core
+from lossd.errors import InvalidArgumentError
+
+COMPUTE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+# In the order of DType in tensor.proto, which counts from 1.
+_DTYPES = (
+    *COMPUTE_DTYPES,
+    torch.float64,
+    torch.int64,
+    torch.int32,
+    torch.int16,
+    torch.int8,
+    torch.uint8,
+    torch.bool,
+)
+DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES, 1)}
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """False after FSDP has freed a parameter's storage, which leaves its shape as it was."""
+    return tensor.numel() == 0 or tensor.untyped_storage().nbytes() > 0
+
+
+def check(name: str, value: object) -> Tensor:
+    """Refuses anything whose elements the core could not simply read."""
+    if isinstance(value, torch.nn.Module):
+        got = f"the module {type(value).__name__}"
+        want = "its weight; merge a LoRA adapter into the head first, as `.weight` leaves it out"
+    elif not isinstance(value, Tensor):
+        got, want = type(value).__name__, "a tensor"
+    elif type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        got = f"a {type(value).__name__}"
+        want = "a plain tensor; gather a sharded one and dequantise a quantised one first"
+    elif not (value.is_cuda or value.is_cpu) or value.layout != torch.strided or value.is_nested:
+        got, want = f"a {value.layout} tensor on {value.device}", "a dense one on a CPU or CUDA GPU"
+    elif value.dtype not in DTYPE_NUMBERS:
+        got, want = str(value.dtype), "a 16-bit or wider float, an integer or bool"
+    elif not has_memory(value):
+        got, want = "a tensor whose memory was freed", "one that FSDP or ZeRO-3 has gathered"
+    else:
+        return value
+    raise InvalidArgumentError(f"{name}: got {got}, want {want}")
+
+
+def dense(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """The tensor itself if it is contiguous and of that type, else a copy that is."""
+    if dtype is not None and dtype != tensor.dtype:
+        tensor = tensor.detach().to(dtype, memory_format=torch.contiguous_format)
+    if tensor.is_contiguous() and not tensor.is_neg():
+        return tensor
+    return tensor.detach().resolve_neg().contiguous()
+
+
+def borrow(tensors: Mapping[str, Tensor]) -> dict[str, _core.Borrowed]:
+    """Describes dense tensors, which the caller must keep alive."""
+    return {
+        name: (tensor.data_ptr(), DTYPE_NUMBERS[tensor.dtype], tensor.shape, tensor.get_device())
+        for name, tensor in tensors.items()
+    }
+
+
+def adopt(exported: _core.Exported, device: torch.device) -> Tensor:
+    memory, number, shape = exported
+    if memory is None:
+        return torch.empty(shape, dtype=_DTYPES[number - 1], device=device)
+    # Autograd forbids in-place changes, such as `loss /= n`, to a view that a Function returns.
+    return memory.view(_DTYPES[number - 1]).view(shape).detach().to(device, non_blocking=True)
+
+
+def where(device: torch.device) -> _core.Where:
+    """Work goes onto PyTorch's current stream, with memory from PyTorch's allocator."""
+    if device.type == "cpu":
+        return -1, 0, None
+
+    def allocate(size: int) -> tuple[Tensor, int] | None:
+        try:
+            memory = torch.empty(size, dtype=torch.uint8, device=device)
+        except torch.OutOfMemoryError:
+            return None
+        return memory, memory.data_ptr()
+
+    return device.index, torch.cuda.current_stream(device).cuda_stream, allocate

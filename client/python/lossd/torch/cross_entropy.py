@@ -1,0 +1,107 @@
+"""Cross-entropy, through a head or on given logits. docs/losses.md has the formulas."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from lossd.torch._module import LossModule
+
+
+@dataclasses.dataclass
+class CrossEntropyOutput:
+    """Returned when any `return_*` option is set. Fields that were not asked for are None."""
+
+    loss: Tensor
+    z_loss: Tensor | None = None
+    token_accuracy: Tensor | None = None
+    predicted_tokens: Tensor | None = None
+
+
+def _result(outputs: dict[str, Tensor]) -> Tensor | CrossEntropyOutput:
+    return outputs["loss"] if len(outputs) == 1 else CrossEntropyOutput(**outputs)
+
+
+class FusedLinearCrossEntropyLoss(LossModule):
+    """Cross-entropy through the head. `accum_dtype` has no effect: sums are always float32."""
+
+    _kind = "linear_cross_entropy"
+
+    def __init__(
+        self,
+        ce_weight: Tensor | None = None,
+        ignore_index: int = -100,
+        lse_square_scale: float = 0.0,
+        label_smoothing: float = 0.0,
+        reduction: str = "mean",
+        softcap: float | None = None,
+        return_z_loss: bool = False,
+        accum_dtype: torch.dtype | None = None,
+        use_token_scaling: bool = False,
+        return_token_accuracy: bool = False,
+        return_predicted_tokens: bool = False,
+    ) -> None:
+        super().__init__(
+            ignore_index=ignore_index,
+            lse_square_scale=lse_square_scale,
+            label_smoothing=label_smoothing,
+            reduction=reduction,
+            softcap=softcap,
+            return_z_loss=return_z_loss,
+            use_token_scaling=use_token_scaling,
+            return_token_accuracy=return_token_accuracy,
+            return_predicted_tokens=return_predicted_tokens,
+        )
+        self.ce_weight = ce_weight
+
+    def forward(
+        self,
+        lin_weight: Tensor,
+        _input: Tensor,
+        target: Tensor,
+        bias: Tensor | None = None,
+    ) -> Tensor | CrossEntropyOutput:
+        return _result(
+            self._run(
+                lin_weight=lin_weight,
+                _input=_input,
+                target=target,
+                bias=bias,
+                ce_weight=self.ce_weight,
+            )
+        )
+
+
+class CrossEntropyLoss(LossModule):
+    """Cross-entropy of [N, V] logits, which are left unchanged."""
+
+    _kind = "cross_entropy"
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        lse_square_scale: float = 0.0,
+        label_smoothing: float = 0.0,
+        reduction: str = "mean",
+        softcap: float | None = None,
+        return_z_loss: bool = False,
+        return_token_accuracy: bool = False,
+        return_predicted_tokens: bool = False,
+    ) -> None:
+        super().__init__(
+            ignore_index=ignore_index,
+            lse_square_scale=lse_square_scale,
+            label_smoothing=label_smoothing,
+            reduction=reduction,
+            softcap=softcap,
+            return_z_loss=return_z_loss,
+            return_token_accuracy=return_token_accuracy,
+            return_predicted_tokens=return_predicted_tokens,
+        )
+        self.weight = weight
+
+    def forward(self, _input: Tensor, target: Tensor) -> Tensor | CrossEntropyOutput:
+        return _result(self._run(_input=_input, target=target, weight=self.weight))

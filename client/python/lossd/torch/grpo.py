@@ -1,0 +1,107 @@
+"""Group relative policy optimisation."""
+
+from __future__ import annotations
+
+import torch.distributed as dist
+from torch import Tensor
+
+from lossd.torch import _tensors
+from lossd.torch._module import LossModule, as_tensor
+
+
+def _items_per_process(total: Tensor | None, mask: Tensor, hidden: Tensor) -> Tensor | None:
+    """DDP averages gradients, so each process divides by its share of all the group's tokens."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return total
+    if total is None:
+        device = _tensors.check("_input", hidden).device
+        total = _tensors.check("attention_mask", mask).count_nonzero().to(device)
+        dist.all_reduce(total)
+    return total.double() / dist.get_world_size()
+
+
+class FusedLinearGRPOLoss(LossModule):
+    """GRPO, DAPO, GSPO and their relatives, through the head. See docs/losses.md.
+
+    `compiled` and `chunk_size` are accepted for Liger-Kernel's sake and have no effect.
+    """
+
+    _kind = "grpo"
+    loss_type: str
+
+    def __init__(
+        self,
+        beta: float = 0.04,
+        compiled: bool = True,
+        use_ref_model: bool = True,
+        chunk_size: int = 1,
+        epsilon_low: float = 0.2,
+        epsilon_high: float = 0.2,
+        loss_type: str = "dapo",
+        max_completion_length: int | None = None,
+        importance_sampling_level: str = "token",
+        sapo_temperature_pos: float = 1.0,
+        sapo_temperature_neg: float = 1.05,
+        temperature: float = 1.0,
+        delta: float | None = None,
+        use_bias_correction_kl: bool = False,
+        vespo_k_pos: float = 2.0,
+        vespo_lambda_pos: float = 3.0,
+        vespo_k_neg: float = 3.0,
+        vespo_lambda_neg: float = 2.0,
+    ) -> None:
+        super().__init__(
+            beta=beta,
+            use_ref_model=use_ref_model,
+            epsilon_low=epsilon_low,
+            epsilon_high=epsilon_high,
+            loss_type=loss_type,
+            max_completion_length=max_completion_length,
+            importance_sampling_level=importance_sampling_level,
+            sapo_temperature_pos=sapo_temperature_pos,
+            sapo_temperature_neg=sapo_temperature_neg,
+            temperature=temperature,
+            delta=delta,
+            use_bias_correction_kl=use_bias_correction_kl,
+            vespo_k_pos=vespo_k_pos,
+            vespo_lambda_pos=vespo_lambda_pos,
+            vespo_k_neg=vespo_k_neg,
+            vespo_lambda_neg=vespo_lambda_neg,
+        )
+
+    def forward(
+        self,
+        _input: Tensor,
+        lin_weight: Tensor,
+        selected_token_ids: Tensor,
+        attention_mask: Tensor,
+        advantages: Tensor,
+        bias: Tensor | None = None,
+        ref_per_token_logps: Tensor | None = None,
+        old_per_token_logps: Tensor | None = None,
+        ref_input: Tensor | None = None,
+        ref_weight: Tensor | None = None,
+        ref_bias: Tensor | None = None,
+        vllm_is_ratio: Tensor | None = None,
+        num_items_in_batch: Tensor | float | None = None,
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Returns (loss, (kl, clip_ratio)), or (loss, (clip_ratio,)) when beta is 0."""
+        items = as_tensor(num_items_in_batch)
+        if self.loss_type in ("dapo", "cispo", "vespo"):
+            items = _items_per_process(items, attention_mask, _input)
+        out = self._run(
+            _input=_input,
+            lin_weight=lin_weight,
+            selected_token_ids=selected_token_ids,
+            attention_mask=attention_mask,
+            advantages=advantages,
+            bias=bias,
+            ref_per_token_logps=ref_per_token_logps,
+            old_per_token_logps=old_per_token_logps,
+            ref_input=ref_input,
+            ref_weight=ref_weight,
+            ref_bias=ref_bias,
+            vllm_is_ratio=vllm_is_ratio,
+            num_items_in_batch=items,
+        )
+        return out["loss"], tuple(out[name] for name in ("kl", "clip_ratio") if name in out)

@@ -1,0 +1,70 @@
+"""Forces and reports how steps are run, for tests and benchmarks."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from lossd import _core
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What one forward or backward pass did. See `Report` in step.proto."""
+
+    plan: str
+    kernels: str
+    rows: int
+    chunks: int
+    workspace_bytes: int
+
+
+@dataclasses.dataclass
+class Trace:
+    """The reports of the steps that began inside an `execution` block."""
+
+    overrides: dict[str, Any]
+    forward: list[Report] = dataclasses.field(default_factory=list)
+    backward: list[Report] = dataclasses.field(default_factory=list)
+
+
+current: contextvars.ContextVar[Trace | None] = contextvars.ContextVar("trace", default=None)
+
+
+@contextlib.contextmanager
+def execution(
+    *,
+    plan: str = "auto",
+    kernels: str = "best",
+    max_rows: int | None = None,
+    max_columns: int | None = None,
+    workspace: int | str | None = None,
+) -> Iterator[Trace]:
+    """Records the steps that begin in this block, and overrides the planner's choices for them.
+
+    Args:
+        plan: "auto", "keep", "row_chunks" or "recompute".
+        kernels: "best", "blas" or "fused".
+        max_rows: the most rows in a chunk.
+        max_columns: the most columns in a slice of the vocabulary.
+        workspace: a lower limit, in bytes or as text such as "512MiB".
+    """
+    if isinstance(workspace, str):
+        workspace = _core.parse_size("workspace", workspace)
+    trace = Trace(
+        {
+            "plan": plan,
+            "kernels": kernels,
+            "max_rows": max_rows,
+            "max_columns": max_columns,
+            "workspace_bytes": workspace,
+        }
+    )
+    token = current.set(trace)
+    try:
+        yield trace
+    finally:
+        current.reset(token)

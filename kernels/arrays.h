@@ -1,0 +1,67 @@
+// Owning arrays on a backend's device, and copies to and from them.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "kernels/backend.h"
+#include "kernels/tensor.h"
+
+namespace lossd {
+
+template <class T>
+class DeviceArray {
+ public:
+  DeviceArray() = default;
+  DeviceArray(Backend& backend, int64_t size) : buffer_(backend.Allocate(size * sizeof(T))) {}
+  // An empty vector gives a null array, which kernels read as "absent".
+  DeviceArray(Backend& backend, const std::vector<T>& values) {
+    if (values.empty()) return;
+    buffer_ = backend.Allocate(values.size() * sizeof(T));
+    backend.Upload(data(), values.data(), values.size() * sizeof(T));
+  }
+
+  T* data() const { return buffer_ ? static_cast<T*>(buffer_->data()) : nullptr; }
+  T* from(int64_t first) const { return buffer_ ? data() + first : nullptr; }
+
+  void Download(Backend& backend, std::span<T> out) const {
+    backend.Download(out.data(), data(), out.size_bytes());
+  }
+
+ private:
+  Buffer buffer_;
+};
+
+// A matrix that owns its memory.
+struct Scratch : Matrix {
+  Scratch() = default;
+  Scratch(Backend& backend, DType type, int64_t height, int64_t width)
+      : Matrix{nullptr, type, height, width, PaddedStride(width)},
+        buffer(backend.Allocate(Bytes(type, height, width))) {
+    data = buffer->data();
+  }
+
+  static int64_t Bytes(DType type, int64_t height, int64_t width) {
+    return height * PaddedStride(width) * SizeOf(type);
+  }
+  int64_t bytes() const { return Bytes(dtype, rows, cols); }
+
+  Buffer buffer;
+};
+
+// Gives a tensor that so far has only a type and a shape its memory, uninitialised.
+Tensor Allocated(Backend& backend, Tensor tensor);
+
+// The tensor itself if it is on the host, else a copy. It must be on the backend's device.
+Tensor OnHost(Backend& backend, const Tensor& tensor);
+
+// The tensor itself if it is on the backend's device, else a copy of the host tensor.
+Tensor OnDevice(Backend& backend, const Tensor& tensor);
+
+// out = scale * in, converted to out's type.
+void CopyRows(Backend& backend, const Matrix& out, const Matrix& in, float scale = 1);
+
+// The sum of each run of `group` rows, as a [groups, cols] fp32 tensor on the device.
+Tensor GroupSums(Backend& backend, const Matrix& in, int64_t group, int64_t groups);
+
+}  // namespace lossd

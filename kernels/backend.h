@@ -1,0 +1,120 @@
+// Arithmetic and memory on one device. kernels/cpu and kernels/cuda implement it.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <variant>
+
+#include "kernels/digest.h"
+#include "kernels/memory.h"
+#include "kernels/rows/combine.h"
+#include "kernels/rows/distil.h"
+#include "kernels/rows/gradient.h"
+#include "kernels/rows/pairwise.h"
+#include "kernels/rows/score.h"
+
+namespace lossd {
+
+using RowKernel = std::variant<CombineRows, ScoreLogits, DifferentiateLogits, SetTargets,
+                               RescaleKept, CrossEntropyRows, PairwiseRows, DistilRows, DistilTile>;
+
+// out = scale * op(a) * op(b), plus out itself with `accumulate`. Sums are fp32.
+// a and b share a type. out has that type or fp32, and fp32 if it accumulates.
+struct Product {
+  Matrix a;
+  bool transpose_a;
+  Matrix b;
+  bool transpose_b;
+  Matrix out;
+  float scale = 1;
+  bool accumulate = false;
+};
+
+// out[g] = the sum of weights[r] * in[r] over the g-th run of `group` rows.
+struct RowSum {
+  Matrix in;
+  int64_t group;
+  Matrix out;                      // [ceil(in.rows / group), in.cols] fp32
+  const float* weights = nullptr;  // null: ones
+  float scale = 1;
+  bool accumulate = false;
+};
+
+// Kernels that reduce or differentiate logits inside the product, so that they never reach memory.
+class FusedKernels {
+ public:
+  virtual ~FusedKernels() = default;
+
+  virtual const char* name() const = 0;
+  virtual bool Accepts(const Matrix& hidden, const Matrix& weight) const = 0;
+  virtual int64_t ScratchPerRow(int64_t vocab) const = 0;
+
+  // A product followed by ScoreLogits. The kept matrix has a scale of its own: see kept_scale.
+  virtual void Score(const Matrix& hidden, const Matrix& weight, const LogitOptions& options,
+                     const int32_t* targets, RowStats* stats, const Matrix& kept) = 0;
+
+  // A product followed by DifferentiateLogits. `weight` is the vocabulary from `first_col` on.
+  virtual void Differentiate(const Matrix& hidden, const Matrix& weight, int first_col,
+                             const LogitOptions& options, const Coefficients* coefficients,
+                             const Matrix& out) = 0;
+};
+
+struct DeviceInfo {
+  std::string model;
+  int64_t memory_bytes;
+};
+
+// One stream of work, used by one thread at a time. Calls only enqueue unless they say otherwise,
+// and the same calls give the same bits. Failures throw Error.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual Device device() const = 0;
+  virtual DeviceInfo info() const = 0;
+  // The BLAS behind Multiply.
+  virtual const char* name() const = 0;
+  // Null if the device has none.
+  virtual FusedKernels* fused() { return nullptr; }
+
+  virtual Buffer Allocate(int64_t bytes) = 0;
+  // Returns memory that is cached for reuse to the system. Waits.
+  virtual void Trim() = 0;
+
+  // `host` may be reused as soon as this returns.
+  virtual void Upload(void* to, const void* host, int64_t bytes) = 0;
+  // Waits.
+  virtual void Download(void* host, const void* from, int64_t bytes) = 0;
+  virtual void Zero(void* data, int64_t bytes) = 0;
+  virtual void Synchronize() = 0;
+
+  virtual void Multiply(const Product& product) = 0;
+  virtual void Run(const RowKernel& kernel) = 0;
+  virtual void SumRows(const RowSum& sum) = 0;
+  // Waits.
+  virtual Digest Hash(const void* data, int64_t bytes) = 0;
+};
+
+// Where a caller's tensors live, and how to queue work behind the work that made them.
+struct Placement {
+  Device device = {};
+  void* stream = nullptr;          // a cudaStream_t; null is the default stream
+  Allocator* allocator = nullptr;  // null: lossd's own
+};
+
+// Cheap enough to call for every request. Loads the CUDA backend on first use.
+std::unique_ptr<Backend> OpenBackend(const Placement& placement);
+
+// A new stream that lasts as long as the process; null for the CPU.
+void* CreateStream(Device device);
+
+// Why no GPU can be used, or nothing if one can.
+std::string CudaProblem();
+
+// What the CUDA library exports, as `lossd_cuda_plugin`.
+struct CudaPlugin {
+  Backend* (*open)(const Placement&);  // the caller owns the result
+  void* (*create_stream)(Device);
+};
+
+}  // namespace lossd

@@ -1,0 +1,35 @@
+// The CPU backend: oneDNN for products, OpenMP for rows. Calls finish before they return.
+#pragma once
+
+#include "kernels/backend.h"
+
+namespace lossd::cpu {
+
+class CpuBackend : public Backend {
+ public:
+  explicit CpuBackend(Allocator* allocator = nullptr) : allocator_(allocator) {}
+
+  Device device() const override { return {}; }
+  DeviceInfo info() const override;
+  const char* name() const override { return "onednn"; }
+
+  Buffer Allocate(int64_t bytes) override;
+  void Trim() override;
+  void Upload(void* to, const void* host, int64_t bytes) override;
+  void Download(void* host, const void* from, int64_t bytes) override;
+  void Zero(void* data, int64_t bytes) override;
+  void Synchronize() override {}
+
+  void Multiply(const Product& product) override;
+  void Run(const RowKernel& kernel) override;
+  void SumRows(const RowSum& sum) override;
+  Digest Hash(const void* data, int64_t bytes) override;
+
+ private:
+  Allocator* allocator_;
+};
+
+// Below this many elements, waking threads costs more than the work.
+inline constexpr int64_t kParallelFrom = 1 << 15;
+
+}  // namespace lossd::cpu

@@ -1,0 +1,83 @@
+#include "kernels/cuda/backend.h"
+
+#include <algorithm>
+
+#include "kernels/cuda/hopper/kernels.h"
+
+namespace lossd::cuda {
+namespace {
+
+class PoolBlock : public Block {
+ public:
+  PoolBlock(const Gpu& gpu, cudaStream_t stream, int64_t bytes) : gpu_(gpu), stream_(stream) {
+    const std::string what = "allocating " + std::to_string(bytes) + " bytes";
+    Check(cudaMallocFromPoolAsync(&data_, std::max<int64_t>(bytes, 1), gpu.pool, stream),
+          what.c_str());
+  }
+  ~PoolBlock() override {
+    const CurrentGpu current(gpu_);
+    cudaFreeAsync(data_, stream_);
+  }
+  void* data() const override { return data_; }
+
+ private:
+  const Gpu& gpu_;
+  cudaStream_t stream_;
+  void* data_ = nullptr;
+};
+
+Backend* Open(const Placement& placement) { return new CudaBackend(placement); }
+
+void* NewStream(Device device) {
+  const CurrentGpu current(Gpu::Get(device.cuda_index));
+  cudaStream_t stream = nullptr;
+  Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  return stream;
+}
+
+}  // namespace
+
+CudaBackend::CudaBackend(const Placement& placement)
+    : gpu_(Gpu::Get(placement.device.cuda_index)),
+      current_(gpu_),
+      stream_(static_cast<cudaStream_t>(placement.stream)),
+      allocator_(placement.allocator) {
+  if (gpu_.properties.major == 9) fused_ = hopper::MakeKernels(*this);
+}
+
+DeviceInfo CudaBackend::info() const {
+  return {gpu_.properties.name, static_cast<int64_t>(gpu_.properties.totalGlobalMem)};
+}
+
+Buffer CudaBackend::Allocate(int64_t bytes) {
+  if (allocator_ != nullptr) return allocator_->Allocate(bytes);
+  return std::make_shared<PoolBlock>(gpu_, stream_, bytes);
+}
+
+void CudaBackend::Trim() {
+  Check(cudaDeviceSynchronize(), "waiting for the GPU");  // Frees on any stream must have landed.
+  Check(cudaMemPoolTrimTo(gpu_.pool, 0), "trimming the memory pool");
+}
+
+void CudaBackend::Upload(void* to, const void* host, int64_t bytes) {
+  if (bytes == 0) return;
+  // The driver stages pageable memory before it returns.
+  Check(cudaMemcpyAsync(to, host, bytes, cudaMemcpyHostToDevice, stream_), "copying to the GPU");
+}
+
+void CudaBackend::Download(void* host, const void* from, int64_t bytes) {
+  if (bytes == 0) return;
+  Check(cudaMemcpyAsync(host, from, bytes, cudaMemcpyDeviceToHost, stream_), "copying to the host");
+  Synchronize();
+}
+
+void CudaBackend::Zero(void* data, int64_t bytes) {
+  if (bytes > 0) Check(cudaMemsetAsync(data, 0, bytes, stream_), "clearing memory");
+}
+
+void CudaBackend::Synchronize() { Check(cudaStreamSynchronize(stream_), "running a kernel"); }
+
+}  // namespace lossd::cuda
+
+extern "C" __attribute__((visibility("default")))
+const lossd::CudaPlugin lossd_cuda_plugin = {lossd::cuda::Open, lossd::cuda::NewStream};

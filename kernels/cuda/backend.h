@@ -1,0 +1,43 @@
+// The CUDA backend: cuBLASLt for products, and lossd's own kernels for the rest.
+#pragma once
+
+#include "kernels/backend.h"
+#include "kernels/cuda/runtime.h"
+
+namespace lossd::cuda {
+
+// Keeps its GPU current in the constructing thread for as long as it lives.
+class CudaBackend : public Backend {
+ public:
+  explicit CudaBackend(const Placement& placement);
+
+  Device device() const override { return {gpu_.index}; }
+  DeviceInfo info() const override;
+  const char* name() const override { return "cublas"; }
+  FusedKernels* fused() override { return fused_.get(); }
+
+  Buffer Allocate(int64_t bytes) override;
+  void Trim() override;
+  void Upload(void* to, const void* host, int64_t bytes) override;
+  void Download(void* host, const void* from, int64_t bytes) override;
+  void Zero(void* data, int64_t bytes) override;
+  void Synchronize() override;
+
+  void Multiply(const Product& product) override;
+  void Run(const RowKernel& kernel) override;
+  void SumRows(const RowSum& sum) override;
+  Digest Hash(const void* data, int64_t bytes) override;
+
+  const Gpu& gpu() const { return gpu_; }
+  cudaStream_t stream() const { return stream_; }
+
+ private:
+  const Gpu& gpu_;
+  CurrentGpu current_;
+  cudaStream_t stream_;
+  Allocator* allocator_;
+  std::unique_ptr<FusedKernels> fused_;
+  Buffer blas_scratch_;  // taken by the first product
+};
+
+}  // namespace lossd::cuda

@@ -1,0 +1,168 @@
+// What the fused product does with each tile. See product.cuh for the calls.
+#pragma once
+
+#include "kernels/cuda/hopper/fragment.cuh"
+
+namespace lossd::cuda::hopper {
+
+// Reduces each run of tiles to one Partial per row. With kKeep it also stores
+// e^(z - shift) * slope, and 0 for the target. The sums use a running maximum, not the shift, so
+// they are right even where the stored values overflow.
+template <bool kKeep>
+struct ScoreEpilogue {
+  int rows;
+  int cols;
+  int runs;
+  LogitOptions options;
+  const int32_t* targets;  // [rows]
+  const float* shifts;     // [rows]; with kKeep
+  Partial* partials;       // [rows, runs], out
+
+  struct State {
+    int row;
+    int target[2];
+    float shift[2];
+    Partial sums[2];
+    ColumnValues bias;
+  };
+
+  __device__ __forceinline__ State Begin(int row) const {
+    State state;
+    state.row = row;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int own = min(row + 8 * half, rows - 1);
+      state.target[half] = targets[own];
+      state.shift[half] = kKeep ? shifts[own] : 0;
+    }
+    return state;
+  }
+
+  __device__ __forceinline__ void Prefetch(State& state, int first_col) const {
+    if (options.bias) state.bias.Load(options.bias, first_col);
+  }
+
+  __device__ __forceinline__ void SumLogits(State& state, Fragment& z) const {
+    float sums[2] = {};
+    if (options.class_weights) {
+      ColumnValues weights;
+      weights.Load(options.class_weights, z.first_col);
+      z.WithColumns(weights, [&](int i, float w) { sums[Fragment::Half(i)] += w * z.values[i]; });
+    } else {
+      // Columns past the end have product 0 and bias 0, so their logit is 0.
+#pragma unroll
+      for (int i = 0; i < kFragment; ++i) sums[Fragment::Half(i)] += z.values[i];
+    }
+    state.sums[0].logit_sum += sums[0];
+    state.sums[1].logit_sum += sums[1];
+  }
+
+  __device__ __forceinline__ void RaiseMaxima(State& state, const Fragment& z) const {
+    float lanes[4] = {kLowest, kLowest, kLowest, kLowest};  // independent chains
+#pragma unroll
+    for (int i = 0; i < kFragment; ++i) lanes[i % 4] = fmaxf(lanes[i % 4], z.values[i]);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Partial& sums = state.sums[half];
+      const float max = fmaxf(lanes[2 * half], lanes[2 * half + 1]);
+      if (options.extras && max > sums.max) {
+        int offset = 0;
+#pragma unroll
+        for (int i = kFragment - 1; i >= 0; --i) {
+          if (Fragment::Half(i) == half && z.values[i] == max) offset = Fragment::Offset(i);
+        }
+        sums.argmax = z.thread_col() + offset;
+      }
+      sums.Raise(fmaxf(max, sums.max));
+    }
+  }
+
+  __device__ __forceinline__ void Consume(State& state, Fragment& z, TileWriter& writer) const {
+    z.ToLogits(options, state.bias);
+    if (options.extras) SumLogits(state, z);
+    z.FillTail(cols, kMasked);
+    state.sums[0].target += z.Exchange(0, state.target[0], kMasked);
+    state.sums[1].target += z.Exchange(1, state.target[1], kMasked);
+    RaiseMaxima(state, z);
+
+    const auto add = [&](int i) { return state.sums[Fragment::Half(i)].Add(z.values[i]); };
+    if constexpr (kKeep) {
+      const float factors[] = {FastExp(state.sums[0].max - state.shift[0]),
+                               FastExp(state.sums[1].max - state.shift[1])};
+      const auto entry = [&](int i) { return add(i) * factors[Fragment::Half(i)]; };
+      if (options.transform.capped()) {
+        writer.Write(z.first_col,
+                     [&](int i) { return entry(i) * options.transform.Slope(z.values[i]); });
+      } else {
+        writer.Write(z.first_col, entry);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kFragment; ++i) add(i);
+    }
+  }
+
+  __device__ __forceinline__ void End(State& state, int run) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      MergeLanes<4>(state.sums[half]);
+      const int64_t row = state.row + 8 * half;
+      if (Lane() % 4 == 0 && row < rows) partials[row * runs + run] = state.sums[half];
+    }
+  }
+};
+
+// Stores the gradient of the logits. See Coefficients.
+struct GradientEpilogue {
+  int rows;
+  int first_col;  // of the weight's slice within the vocabulary
+  LogitOptions options;
+  const Coefficients* coefficients;  // [rows]
+
+  struct State {
+    Coefficients k[2];
+    ColumnValues bias;
+  };
+
+  __device__ __forceinline__ State Begin(int row) const {
+    State state;
+    state.k[0] = coefficients[min(row, rows - 1)];
+    state.k[1] = coefficients[min(row + 8, rows - 1)];
+    return state;
+  }
+
+  __device__ __forceinline__ void Prefetch(State& state, int col) const {
+    if (options.bias) state.bias.Load(options.bias, col);
+  }
+
+  __device__ __forceinline__ void Consume(State& state, Fragment& z, TileWriter& writer) const {
+    z.ToLogits(options, state.bias);
+    const auto unscaled = [&](int i, float class_weight) {
+      const Coefficients& k = state.k[Fragment::Half(i)];
+      const float d = z.values[i] - k.top;
+      const float e = FastExp(d);
+      return e * k.a + (e * d * k.b + k.c * class_weight);
+    };
+    const auto sloped = [&](int i, float class_weight) {
+      z.values[i] = unscaled(i, class_weight) * options.transform.Slope(z.values[i]);
+    };
+    if (options.class_weights) {
+      ColumnValues weights;
+      weights.Load(options.class_weights, z.first_col);
+      z.WithColumns(weights, sloped);
+    } else if (options.transform.capped()) {
+#pragma unroll
+      for (int i = 0; i < kFragment; ++i) sloped(i, 1);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kFragment; ++i) z.values[i] = unscaled(i, 1);
+    }
+    z.Exchange(0, state.k[0].target - first_col, state.k[0].entry);
+    z.Exchange(1, state.k[1].target - first_col, state.k[1].entry);
+    writer.Write(z.first_col, [&](int i) { return z.values[i]; });
+  }
+
+  __device__ __forceinline__ void End(State& /*state*/, int /*run*/) const {}
+};
+
+}  // namespace lossd::cuda::hopper

@@ -1,0 +1,150 @@
+// A thread's share of a tile of logits, and the way from there to memory.
+#pragma once
+
+#include <cute/arch/copy_sm90.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "kernels/cuda/hopper/tiles.cuh"
+#include "kernels/cuda/packs.cuh"
+#include "kernels/cuda/warp.cuh"
+#include "kernels/rows/score.h"
+
+namespace lossd::cuda::hopper {
+
+inline constexpr int kFragment = 128;
+
+__device__ __forceinline__ int Lane() { return threadIdx.x % kWarp; }
+
+// A [1, V] fp32 vector's 256 values for one tile, spread over a warp.
+struct ColumnValues {
+  float values[kTileCols / 64][2];
+
+  __device__ __forceinline__ void Load(const Matrix& vector, int first_col) {
+#pragma unroll
+    for (int i = 0; i < kTileCols / 32; ++i) {
+      const int col = first_col + i / 2 * 64 + 2 * Lane() + i % 2;
+      values[i / 2][i % 2] = col < vector.cols ? static_cast<const float*>(vector.data)[col] : 0;
+    }
+  }
+
+  // The value for this thread's column 8 * block + 2 * (lane % 4) + odd. Warp-wide.
+  __device__ __forceinline__ float At(int block, int odd) const {
+    return __shfl_sync(kAllLanes, values[block / 8][odd], block % 8 * 4 + Lane() % 4);
+  }
+};
+
+// wgmma's layout: a thread holds two rows, 8 apart, and two columns out of every eight.
+// All indices into `values` must be constants after unrolling, or it leaves the registers.
+struct Fragment {
+  float values[kFragment];
+  int first_col;
+
+  // Which of the two rows holds entry i, and its column less thread_col().
+  __device__ static constexpr int Half(int i) { return i / 2 % 2; }
+  __device__ static constexpr int Offset(int i) { return i / 4 * 8 + i % 2; }
+  __device__ int thread_col() const { return first_col + 2 * (Lane() % 4); }
+
+  // Calls function(i, the vector's value at entry i's column) for every entry.
+  template <class Function>
+  __device__ __forceinline__ void WithColumns(const ColumnValues& vector, Function function) {
+#pragma unroll
+    for (int pair = 0; pair < kFragment / 2; ++pair) {
+      const float value = vector.At(pair / 2, pair % 2);
+      function(pair / 2 * 4 + pair % 2, value);
+      function(pair / 2 * 4 + pair % 2 + 2, value);
+    }
+  }
+
+  __device__ __forceinline__ void ToLogits(const LogitOptions& options, ColumnValues& bias) {
+    if (options.bias) {
+#pragma unroll
+      for (auto& pair : bias.values) {
+        pair[0] = ClampMasked(pair[0]);
+        pair[1] = ClampMasked(pair[1]);
+      }
+      WithColumns(bias, [&](int i, float value) { values[i] += value; });
+    }
+    options.transform.Apply(values);
+  }
+
+  __device__ __forceinline__ void FillTail(int cols, float value) {
+    if (first_col + kTileCols <= cols) return;
+    const int left = cols - thread_col();
+#pragma unroll
+    for (int i = 0; i < kFragment; ++i) values[i] = Offset(i) < left ? values[i] : value;
+  }
+
+  // If this thread holds `column` of row `half`, puts `value` there and returns what it held.
+  // Otherwise returns 0.
+  __device__ __forceinline__ float Exchange(int half, int column, float value) {
+    const int offset = column - thread_col();
+    float old = 0;
+    if (static_cast<unsigned>(offset) < kTileCols && offset % 8 < 2) {
+#pragma unroll
+      for (int i = 0; i < kFragment; ++i) {
+        if (Half(i) != half) continue;
+        old = Offset(i) == offset ? values[i] : old;
+        values[i] = Offset(i) == offset ? value : values[i];
+      }
+    }
+    return old;
+  }
+};
+
+// Writes a warp's 16 rows of a tile as bf16. TMA drops what lies outside the matrix.
+struct TileWriter {
+  const CUtensorMap* map;
+  uint16_t (*buffers)[kStoreRows * kStoreCols];
+  int first_row;
+  int hints;
+
+  // Stores entry(i) for every i. It is called as the stores go, so the two overlap.
+  template <class Entry>
+  __device__ __forceinline__ void Write(int first_col, Entry entry) const {
+    const int row = Lane() % 16;
+#pragma unroll
+    for (int part = 0; part < kTileCols / kStoreCols; ++part) {
+      uint32_t words[16];
+#pragma unroll
+      for (int w = 0; w < 16; ++w) {
+        const float low = entry(32 * part + 2 * w);
+        words[w] = TwoBf16(low, entry(32 * part + 2 * w + 1));
+      }
+      uint16_t* buffer = buffers[part % 2];
+      if (Lane() == 0) cute::tma_store_wait<1>();  // the store before last has left this buffer
+      __syncwarp();
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        const int chunk = (2 * k + Lane() / 16) ^ (row % 8);  // the 128-byte swizzle
+        cute::SM90_U32x4_STSM_N::copy(
+            words[4 * k], words[4 * k + 1], words[4 * k + 2], words[4 * k + 3],
+            *reinterpret_cast<cute::uint128_t*>(buffer + row * kStoreCols + chunk * 8));
+      }
+      cute::tma_store_fence();
+      __syncwarp();
+      if (Lane() == 0) {
+        Store(buffer, first_col + part * kStoreCols);
+        cute::tma_store_arrive();
+      }
+    }
+  }
+
+  // Shared memory must outlive the stores that read it.
+  __device__ static void Drain() {
+    if (Lane() == 0) cute::tma_store_wait<0>();
+    __syncwarp();
+  }
+
+  // CuTe's store takes no cache hint, and the output must not push the operands out of L2.
+  __device__ __forceinline__ void Store(const uint16_t* buffer, int col) const {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint"
+        " [%0, {%2, %3}], [%1], %4;" ::"l"(map),
+        "r"(cute::cast_smem_ptr_to_uint(buffer)), "r"(col), "r"(first_row),
+        "l"(static_cast<uint64_t>(hints & 4 ? cute::TMA::CacheHintSm90::EVICT_FIRST
+                                            : cute::TMA::CacheHintSm90::EVICT_NORMAL))
+        : "memory");
+  }
+};
+
+}  // namespace lossd::cuda::hopper

@@ -1,0 +1,10 @@
+// The fused kernels for sm_90a: bf16 products whose epilogue scores or differentiates the logits.
+#pragma once
+
+#include "kernels/cuda/backend.h"
+
+namespace lossd::cuda::hopper {
+
+std::unique_ptr<FusedKernels> MakeKernels(CudaBackend& backend);
+
+}  // namespace lossd::cuda::hopper

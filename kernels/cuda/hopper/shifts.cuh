@@ -1,0 +1,74 @@
+// The small kernels before and after a fused scoring product. Each gives a row to a warp.
+//
+// The kept matrix holds e^(z - shift). cuBLAS can only undo a scale that is constant along a row,
+// and the row's maximum is not known until the product ends, so the shift is the target's logit.
+// The rare row that tops it by too much is done again with its maximum.
+#pragma once
+
+#include "kernels/cuda/hopper/fragment.cuh"
+
+namespace lossd::cuda::hopper {
+
+inline constexpr int kRowsPerBlock = 8;
+
+// e^40 leaves bf16 and fp32 twenty orders of magnitude for the sums and factors that follow.
+inline constexpr float kLargestExcess = 40;
+
+__device__ __forceinline__ int64_t RowOfWarp() {
+  return int64_t{blockIdx.x} * kRowsPerBlock + threadIdx.x / kWarp;
+}
+
+__global__ void __launch_bounds__(kRowsPerBlock* kWarp)
+    ShiftToTargets(Matrix hidden, Matrix weight, LogitOptions options, const int32_t* targets,
+                   float* shifts) {
+  const int64_t row = RowOfWarp();
+  if (row >= hidden.rows) return;
+  const int32_t target = targets[row];
+  const auto* x = static_cast<const uint4*>(hidden[row].data);
+  const auto* w = static_cast<const uint4*>(weight[target].data);
+  float dot = 0;
+#pragma unroll 4
+  for (int pack = Lane(); pack < hidden.cols / kPack; pack += kWarp) {
+    const Pack a = Decode({x[pack]}, DType::kBF16);
+    const Pack b = Decode({w[pack]}, DType::kBF16);
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) dot += a[i] * b[i];
+  }
+#pragma unroll
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    dot += __shfl_xor_sync(kAllLanes, dot, distance);
+  }
+  float z[] = {ClampMasked(dot + options.bias[0].Get(target))};
+  options.transform.Apply(z);
+  if (Lane() == 0) shifts[row] = z[0];
+}
+
+struct Redo {
+  float* shifts;    // [rows], or null if nothing was kept
+  int32_t* listed;  // [bands], zeros at first
+  int32_t* bands;   // Schedule::chosen, zeros at first
+};
+
+__global__ void __launch_bounds__(kRowsPerBlock* kWarp)
+    FinishRows(const Partial* partials, int rows, int runs, Transform transform,
+               const int32_t* targets, RowStats* stats, Redo redo) {
+  const int64_t row = RowOfWarp();
+  if (row >= rows) return;
+  Partial all;
+  for (int run = Lane(); run < runs; run += kWarp) all.Merge(partials[row * runs + run]);
+  MergeLanes(all);
+  if (Lane() != 0) return;
+  RowStats result = Finish(all, targets[row], transform);
+  if (redo.shifts != nullptr) {
+    // Either sign: with huge logits, the two roundings of the target's can differ by that much.
+    if (fabsf(result.top - redo.shifts[row]) > kLargestExcess) {
+      redo.shifts[row] = result.top;
+      const int band = row / kBandRows;
+      if (atomicExch(redo.listed + band, 1) == 0) redo.bands[1 + atomicAdd(redo.bands, 1)] = band;
+    }
+    result.kept_scale = expf(redo.shifts[row] - result.top);
+  }
+  stats[row] = result;
+}
+
+}  // namespace lossd::cuda::hopper

@@ -1,0 +1,46 @@
+// Lets one piece of arithmetic compile for both the host and the GPU.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define LOSSD_HD __host__ __device__ __forceinline__
+#else
+#define LOSSD_HD inline
+#endif
+
+#ifdef __CUDA_ARCH__
+#define LOSSD_UNROLL _Pragma("unroll")
+#else
+#define LOSSD_UNROLL
+#endif
+
+namespace lossd {
+
+// e^x with a relative error of about 2^-22 * (1 + |x|). The GPU flushes subnormal results to 0.
+LOSSD_HD float FastExp(float x) {
+#ifdef __CUDA_ARCH__
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.4426950408889634f));
+  return y;
+#else
+  return std::exp(x);
+#endif
+}
+
+// ln x with an absolute error of about 2^-21 near 1 and 3 ulp elsewhere.
+LOSSD_HD float FastLog(float x) {
+#ifdef __CUDA_ARCH__
+  return __logf(x);
+#else
+  return std::log(x);
+#endif
+}
+
+LOSSD_HD constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+LOSSD_HD constexpr int64_t RoundUp(int64_t a, int64_t multiple) {
+  return CeilDiv(a, multiple) * multiple;
+}
+
+}  // namespace lossd

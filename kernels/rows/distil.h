@@ -1,0 +1,304 @@
+// Compares a student's row of logits with a teacher's.
+//
+// A row's value is soft_weight * soft + hard_weight * hard. `soft` is a divergence of the
+// transformed logits, with the student's padded to the teacher's width by zeros. `hard` is the
+// student's cross-entropy before any transform.
+#pragma once
+
+#include "kernels/jensen_shannon.h"
+#include "kernels/rows/score.h"
+
+namespace lossd {
+
+struct Distillation {
+  bool cosine = false;  // else Jensen-Shannon, which is KL(p, q) at beta 0 and KL(q, p) at 1
+  float beta = 0.5;
+  float soft_weight = 1;
+  float hard_weight = 0;
+  bool hard = false;  // whether rows have targets
+};
+
+// A running log-sum-exp.
+struct LogSum {
+  float max = kLowest;
+  float sum = 0;  // its logarithm once Close() has run
+
+  LOSSD_HD void Add(const Pack& z) {
+    if (const float top = MaxOf(z); top > max) {
+      sum *= FastExp(max - top);
+      max = top;
+    }
+    LOSSD_UNROLL
+    for (int i = 0; i < kPack; ++i) sum += FastExp(z[i] - max);
+  }
+  LOSSD_HD void Merge(const LogSum& other) {
+    const float top = fmaxf(max, other.max);
+    sum = sum * FastExp(max - top) + other.sum * FastExp(other.max - top);
+    max = top;
+  }
+  LOSSD_HD LogSum Close() const { return {max, logf(sum)}; }
+  LOSSD_HD float LogProb(float z) const { return z - max - sum; }
+};
+
+struct DistilStats {
+  float soft;
+  float hard;
+  float entropy;     // the student's; Jensen-Shannon only
+  float bound;       // no entry of the value's gradient is larger
+  float kept_scale;  // that gradient = kept_scale * the kept matrix
+
+  // What a column's gradient needs to know of the whole row.
+  LogSum student;
+  LogSum teacher;
+  LogSum raw;
+  float of_student;  // Jensen-Shannon: sum of q * dJS/dq. Cosine: the factor on s.
+  float of_teacher;  // Cosine: the factor on t.
+};
+
+// Both models' fp32 products over the same columns. The student's may end sooner.
+struct DistilPair {
+  Distillation kind;
+  Matrix student;
+  Matrix teacher;
+  LogitOptions student_options;
+  LogitOptions teacher_options;
+  const int32_t* targets;  // [rows]
+  bool plain_student;      // no transform and no padding
+
+  // Whether the hard loss can share the soft one's softmax.
+  LOSSD_HD bool hard_is_soft() const { return !kind.cosine && plain_student; }
+
+  // Turns products into logits, and returns the student's raw ones.
+  template <class Team>
+  LOSSD_HD Pack ToLogits(Team& team, int first, Pack& s, Pack& t) const {
+    Pack raw = s;
+    lossd::ToLogits(raw, team.Load(student_options.bias[0], first), Transform{});
+    s = raw;
+    student_options.transform.Apply(s.values);
+    lossd::ToLogits(t, team.Load(teacher_options.bias[0], first), teacher_options.transform);
+    FillTail(raw, first, student.cols, kMasked);
+    FillTail(s, first, teacher.cols, kind.cosine ? 0 : kMasked);
+    FillTail(t, first, teacher.cols, kind.cosine ? 0 : kMasked);
+    return raw;
+  }
+
+  // Writes factor * d value / d raw logit. `target` counts from the first column in hand.
+  template <class Team>
+  LOSSD_HD void Differentiate(Team& team, int64_t row, const DistilStats& stats, float factor,
+                              int32_t target, const Row& out) const {
+    const Transform& transform = student_options.transform;
+    const float soft = factor * kind.soft_weight * transform.gain();
+    const float hard = factor * kind.hard_weight;
+    team.Visit(student.cols, student[row], teacher[row], [&](int first, Pack& s, Pack& t) {
+      Pack raw = ToLogits(team, first, s, t);
+      Pack q{};
+      Pack gradient = SoftGradient(s, t, stats, q);
+      if (transform.capped()) {
+        LOSSD_UNROLL
+        for (int i = 0; i < kPack; ++i) gradient[i] *= transform.Slope(s[i]);
+      }
+      if (kind.hard && !hard_is_soft()) {
+        LOSSD_UNROLL
+        for (int i = 0; i < kPack; ++i) q[i] = FastExp(stats.raw.LogProb(raw[i]));
+      }
+      LOSSD_UNROLL
+      for (int i = 0; i < kPack; ++i) {
+        gradient[i] = soft * gradient[i] + hard * (first + i == target ? q[i] - 1 : q[i]);
+      }
+      team.Store(out, first, gradient);
+    });
+  }
+
+  // d soft / d s. Sets q to the student's probabilities, except for the cosine.
+  LOSSD_HD Pack SoftGradient(const Pack& s, const Pack& t, const DistilStats& stats,
+                             Pack& q) const {
+    Pack gradient;
+    const auto each = [&](auto entry) {
+      LOSSD_UNROLL
+      for (int i = 0; i < kPack; ++i) {
+        const float log_q = stats.student.LogProb(s[i]);
+        q[i] = FastExp(log_q);
+        gradient[i] = entry(stats.teacher.LogProb(t[i]), log_q, q[i]);
+      }
+    };
+    if (kind.cosine) {
+      LOSSD_UNROLL
+      for (int i = 0; i < kPack; ++i) {
+        gradient[i] = stats.of_student * s[i] + stats.of_teacher * t[i];
+      }
+    } else if (kind.beta == 0) {
+      each([](float log_p, float /*log_q*/, float p_q) { return p_q - FastExp(log_p); });
+    } else if (kind.beta == 1) {
+      each([&](float log_p, float log_q, float p_q) {
+        return p_q * (log_q - log_p - stats.of_student);
+      });
+    } else {
+      each([&](float log_p, float log_q, float p_q) {
+        const float ratio = MixtureRatios(log_p, log_q, kind.beta).of_q;
+        return p_q * ((1 - kind.beta) * ratio - stats.of_student);
+      });
+    }
+    return gradient;
+  }
+};
+
+// Scores whole rows, and keeps the gradient of each row's value if asked to.
+struct DistilRows {
+  static constexpr int kPasses = 3;
+
+  DistilPair pair;
+  DistilStats* stats;  // [rows], out
+  Matrix kept;         // [rows, V], out, or absent
+
+  int64_t rows() const { return pair.teacher.rows; }
+  int64_t width() const { return pair.teacher.cols; }
+
+  struct Norms {
+    LogSum student;  // for the cosine, `sum` adds up squares instead
+    LogSum teacher;
+    LogSum raw;
+    float dot = 0;
+    float target = 0;
+
+    LOSSD_HD void Merge(const Norms& other) {
+      student.Merge(other.student);
+      teacher.Merge(other.teacher);
+      raw.Merge(other.raw);
+      dot += other.dot;
+      target += other.target;
+    }
+  };
+
+  struct Sums {
+    float of_p = 0;
+    float of_q = 0;
+    float largest = 0;  // among the terms of of_q
+    float entropy = 0;
+
+    LOSSD_HD void Merge(const Sums& other) {
+      of_p += other.of_p;
+      of_q += other.of_q;
+      largest = fmaxf(largest, other.largest);
+      entropy += other.entropy;
+    }
+  };
+
+  template <class Team>
+  LOSSD_HD Norms Measure(Team& team, int64_t row) const {
+    const int32_t target = pair.targets[row];
+    const auto fold = [&](Norms& norms, int first, Pack& s, Pack& t) {
+      Pack raw = pair.ToLogits(team, first, s, t);
+      if (pair.kind.cosine) {
+        LOSSD_UNROLL
+        for (int i = 0; i < kPack; ++i) {
+          norms.student.sum += s[i] * s[i];
+          norms.teacher.sum += t[i] * t[i];
+          norms.dot += s[i] * t[i];
+        }
+      } else {
+        norms.student.Add(s);
+        norms.teacher.Add(t);
+      }
+      if (pair.kind.hard && !pair.hard_is_soft()) norms.raw.Add(raw);
+      norms.target += Exchange(raw, first, target, 0);
+    };
+    return team.template Reduce<Norms>(pair.teacher.cols, pair.student[row], pair.teacher[row],
+                                       fold);
+  }
+
+  // These two fill in `result`, and return a bound on d soft / d s.
+  LOSSD_HD float Cosine(const Norms& norms, DistilStats& result) const {
+    constexpr float kFloor = 1e-12f;
+    const float beta = pair.kind.beta;
+    const float length = fmaxf(sqrtf(norms.student.sum), kFloor);
+    const float inverse = 1 / (length * fmaxf(sqrtf(norms.teacher.sum), kFloor));
+    const float cosine = norms.dot * inverse;
+    result.soft = beta * (1 - cosine);
+    result.of_teacher = -beta * inverse;
+    result.of_student = length > kFloor ? beta * cosine / (length * length) : 0;
+    return 2 * fabsf(beta) / length;
+  }
+
+  template <class Team>
+  LOSSD_HD float JensenShannon(Team& team, int64_t row, DistilStats& result) const {
+    const float beta = pair.kind.beta;
+    const auto fold = [&](Sums& sums, int first, Pack& s, Pack& t) {
+      pair.ToLogits(team, first, s, t);
+      const auto each = [&](auto add) {
+        LOSSD_UNROLL
+        for (int i = 0; i < kPack; ++i) {
+          const float log_q = result.student.LogProb(s[i]);
+          const float q = FastExp(log_q);
+          const float of_q = q * add(result.teacher.LogProb(t[i]), log_q);
+          sums.of_q += of_q;
+          sums.largest = fmaxf(sums.largest, fabsf(of_q));
+          sums.entropy -= q * log_q;
+        }
+      };
+      if (beta == 0) {
+        each([&](float log_p, float log_q) {
+          sums.of_p += FastExp(log_p) * (log_p - log_q);
+          return 0.0f;
+        });
+      } else if (beta == 1) {
+        each([](float log_p, float log_q) { return log_q - log_p; });
+      } else {
+        each([&](float log_p, float log_q) {
+          const MixtureRatios ratios(log_p, log_q, beta);
+          sums.of_p += beta * FastExp(log_p) * ratios.of_p;
+          return (1 - beta) * ratios.of_q;
+        });
+      }
+    };
+    const Sums sums =
+        team.template Reduce<Sums>(pair.teacher.cols, pair.student[row], pair.teacher[row], fold);
+    result.soft = sums.of_p + sums.of_q;
+    result.entropy = sums.entropy;
+    result.of_student = sums.of_q;
+    return beta == 0 ? 1 : sums.largest + fabsf(sums.of_q);
+  }
+
+  template <class Team>
+  LOSSD_HD void operator()(Team& team, int64_t row) const {
+    const Norms norms = Measure(team, row);
+    DistilStats result{};
+    result.student = norms.student.Close();
+    result.teacher = norms.teacher.Close();
+    result.raw = pair.hard_is_soft() ? result.student : norms.raw.Close();
+    if (pair.kind.hard) result.hard = -result.raw.LogProb(norms.target);
+    const float soft_bound =
+        pair.kind.cosine ? Cosine(norms, result) : JensenShannon(team, row, result);
+    result.bound =
+        fabsf(pair.kind.hard_weight) +
+        fabsf(pair.kind.soft_weight * pair.student_options.transform.gain()) * soft_bound;
+    // Only fp16 needs its range. Equal scales spare the others a rounding of the hidden states.
+    const bool rescale = kept.dtype == DType::kF16 && result.bound > 1e-20f;
+    result.kept_scale = rescale ? result.bound / kHeadroom : 1;
+    if (team.leader()) stats[row] = result;
+    if (kept) {
+      pair.Differentiate(team, row, result, 1 / result.kept_scale, pair.targets[row], kept[row]);
+    }
+  }
+};
+
+// The gradient of one tile of the student's logits, for rows that DistilRows has scored.
+struct DistilTile {
+  static constexpr int kPasses = 1;
+
+  DistilPair pair;  // the vocabulary from `first_col` on
+  int first_col;
+  const DistilStats* stats;  // [rows]
+  const float* factors;      // [rows]
+  Matrix out;
+
+  int64_t rows() const { return out.rows; }
+  int64_t width() const { return out.cols; }
+
+  template <class Team>
+  LOSSD_HD void operator()(Team& team, int64_t row) const {
+    const DistilStats own = stats[row];
+    pair.Differentiate(team, row, own, factors[row], pair.targets[row] - first_col, out[row]);
+  }
+};
+
+}  // namespace lossd

@@ -1,0 +1,130 @@
+// Forms the gradient of softmax rows' logits, from fresh products or from a kept matrix.
+#pragma once
+
+#include "kernels/rows/score.h"
+
+namespace lossd {
+
+// `k.target` counts from the start of `products`, and may lie outside it.
+template <class Team>
+LOSSD_HD void DifferentiateRow(Team& team, const Row& products, const LogitOptions& options,
+                               const Coefficients& k, const Row& out) {
+  team.Visit(products.cols, products, options.bias[0], [&](int first, Pack& z, Pack& bias) {
+    ToLogits(z, bias, options.transform);
+    Pack gradient;
+    LOSSD_UNROLL
+    for (int i = 0; i < kPack; ++i) {
+      const float d = z[i] - k.top;
+      const float e = FastExp(d);
+      gradient[i] = e * k.a + e * d * k.b;
+    }
+    if (k.c != 0) {
+      const Pack weights = LoadClassWeights(team, options.class_weights[0], first);
+      LOSSD_UNROLL
+      for (int i = 0; i < kPack; ++i) gradient[i] += k.c * weights[i];
+    }
+    if (options.transform.capped()) {
+      LOSSD_UNROLL
+      for (int i = 0; i < kPack; ++i) gradient[i] *= options.transform.Slope(z[i]);
+    }
+    Exchange(gradient, first, k.target, k.entry);
+    team.Store(out, first, gradient);
+  });
+}
+
+// The gradient of one tile of logits.
+struct DifferentiateLogits {
+  static constexpr int kPasses = 1;
+
+  Matrix products;  // [rows, cols] fp32: the vocabulary from `first_col` on
+  int first_col;
+  LogitOptions options;
+  const Coefficients* coefficients;  // [rows]
+  Matrix out;                        // [rows, cols]; may be `products` itself
+
+  int64_t rows() const { return products.rows; }
+  int64_t width() const { return products.cols; }
+
+  template <class Team>
+  LOSSD_HD void operator()(Team& team, int64_t row) const {
+    Coefficients k = coefficients[row];
+    k.target -= first_col;
+    DifferentiateRow(team, products[row], options, k, out[row]);
+  }
+};
+
+// kept[row, target] = entry.
+struct SetTargets {
+  static constexpr int kPasses = 1;
+
+  Matrix kept;
+  const int32_t* targets;
+  const float* entries;
+
+  int64_t rows() const { return kept.rows; }
+  static int64_t width() { return 1; }
+
+  template <class Team>
+  LOSSD_HD void operator()(Team& team, int64_t row) const {
+    if (team.leader()) kept[row].Set(targets[row], entries[row]);
+  }
+};
+
+// kept = a * kept + c * class_weight in place, and the target's entry.
+struct RescaleKept {
+  static constexpr int kPasses = 1;
+
+  Matrix kept;
+  Matrix class_weights;
+  const Coefficients* coefficients;
+
+  int64_t rows() const { return kept.rows; }
+  int64_t width() const { return kept.cols; }
+
+  template <class Team>
+  LOSSD_HD void operator()(Team& team, int64_t row) const {
+    const Coefficients k = coefficients[row];
+    team.Visit(kept.cols, kept[row], Row{}, [&](int first, Pack& e, Pack& /*unused*/) {
+      const Pack weights = LoadClassWeights(team, class_weights[0], first);
+      LOSSD_UNROLL
+      for (int i = 0; i < kPack; ++i) e[i] = k.a * e[i] + k.c * weights[i];
+      Exchange(e, first, k.target, k.entry);
+      team.Store(kept[row], first, e);
+    });
+  }
+};
+
+// Statistics and gradient of given logits in one launch.
+struct CrossEntropyRows {
+  static constexpr int kPasses = 2;
+
+  Matrix logits;  // [N, V]
+  LogitOptions options;
+  const int32_t* targets;  // [N]; negative where masked
+  const Seed* seeds;       // [N]
+  RowStats* stats;         // [N], out
+  Matrix gradient;         // [N, V], out, or absent
+
+  int64_t rows() const { return logits.rows; }
+  int64_t width() const { return logits.cols; }
+
+  template <class Team>
+  LOSSD_HD void operator()(Team& team, int64_t row) const {
+    const int32_t target = targets[row];
+    const Row out = gradient[row];
+    if (target < 0) {
+      team.Visit(out.cols, Row{}, Row{},
+                 [&](int first, Pack& zeros, Pack& /*unused*/) { team.Store(out, first, zeros); });
+      if (team.leader()) stats[row] = {};
+      return;
+    }
+    const RowStats result = ScoreRow(team, logits[row], options, target);
+    if (team.leader()) stats[row] = result;
+    if (!gradient) return;
+    const float weight = options.class_weights ? options.class_weights[0].Get(target) : 1;
+    DifferentiateRow(team, logits[row], options,
+                     Differentiate(result, seeds[row], target, weight, options.transform), out);
+  }
+};
+
+}  // namespace lossd

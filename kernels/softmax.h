@@ -1,0 +1,188 @@
+// The arithmetic of one softmax row: its statistics, and the gradient that follows from them.
+#pragma once
+
+#include "kernels/portable.h"
+
+namespace lossd {
+
+// Stands for a logit of -inf. Being finite, it gives 0 rather than NaN in p * log p.
+inline constexpr float kMasked = -1e30f;
+// Where a running maximum starts: above kMasked, so that masked columns add nothing to a sum.
+inline constexpr float kLowest = -1e29f;
+inline constexpr int32_t kNoColumn = 0x7fffffff;
+
+// Keeps NaN, which fmaxf would drop.
+LOSSD_HD float ClampMasked(float x) { return x < kMasked ? kMasked : x; }
+
+// Scale, softcap and temperature, in that order, applied to a logit that includes its bias.
+struct Transform {
+  float inner = 1;
+  float cap = 0;  // softcap / temperature, or 0 without a softcap
+  float inverse_cap = 0;
+
+  static Transform Of(double temperature, double scale = 1, double softcap = 0) {
+    if (softcap == 0) return {static_cast<float>(scale / temperature)};
+    return {static_cast<float>(scale / softcap), static_cast<float>(softcap / temperature),
+            static_cast<float>(temperature / softcap)};
+  }
+
+  LOSSD_HD bool capped() const { return cap != 0; }
+
+  // The derivative is gain() * Slope(z).
+  LOSSD_HD float gain() const { return capped() ? inner * cap : inner; }
+  LOSSD_HD float Slope(float z) const {
+    const float t = z * inverse_cap;
+    return fmaxf(1 - t * t, 0.0f);
+  }
+
+  // In place, on N logits that are no lower than kMasked.
+  template <int N>
+  LOSSD_HD void Apply(float (&z)[N]) const {
+    if (capped()) {
+      LOSSD_UNROLL
+      for (int i = 0; i < N; ++i) z[i] = cap * tanhf(z[i] * inner);
+    } else if (inner != 1) {
+      LOSSD_UNROLL
+      for (int i = 0; i < N; ++i) z[i] *= inner;
+    }
+  }
+};
+
+// Sums over some of a row's columns. The exponential sums leave the target out, which keeps
+// 1 - p(target) exact however confident the row is.
+struct alignas(16) Partial {
+  float max = kLowest;
+  float sum = 0;        // of e^d, where d = z - max
+  float moment = 0;     // of d * e^d
+  float square = 0;     // of e^2d
+  float logit_sum = 0;  // of class_weight * z, target included
+  float target = 0;     // z of the target, or 0 if it is not among these columns
+  int32_t argmax = kNoColumn;
+
+  // Restates the sums for a larger maximum.
+  LOSSD_HD void Raise(float new_max) {
+    const float gap = max - new_max;
+    const float factor = FastExp(gap);
+    moment = factor * moment + factor * gap * sum;
+    sum *= factor;
+    square *= factor * factor;
+    max = new_max;
+  }
+
+  // Adds a logit that is at most `max`, and returns e^(z - max).
+  LOSSD_HD float Add(float z) {
+    const float d = z - max;
+    const float e = FastExp(d);
+    sum += e;
+    moment += e * d;
+    square += e * e;
+    return e;
+  }
+
+  LOSSD_HD void Merge(Partial other) {
+    if (other.max > max || (other.max == max && other.argmax < argmax)) argmax = other.argmax;
+    const float top = fmaxf(max, other.max);
+    Raise(top);
+    other.Raise(top);
+    sum += other.sum;
+    moment += other.moment;
+    square += other.square;
+    logit_sum += other.logit_sum;
+    target += other.target;
+  }
+};
+
+// What scoring learns about a row. z is the transformed logit and p its softmax.
+struct RowStats {
+  float logp;       // ln p(target)
+  float rest;       // 1 - p(target)
+  float top;        // the largest z
+  float top_prob;   // its p
+  float log_total;  // log-sum-exp less `top`
+  float entropy;
+  float log_sum_sq;    // ln of the sum of p^2
+  float logit_sum;     // sum of class_weight * z; only with `extras`
+  int32_t argmax;      // lowest column on a tie; only with `extras`
+  float target_slope;  // Transform::Slope at the target
+  float kept_scale;    // e^(z - top) * slope = kept_scale * the kept matrix, off the target
+
+  LOSSD_HD double lse() const { return static_cast<double>(top) + log_total; }
+};
+
+// `all` covers the whole row. Leaves kept_scale to the caller.
+LOSSD_HD RowStats Finish(Partial all, int32_t target, const Transform& transform) {
+  RowStats stats{};
+  const bool target_wins = all.target > all.max || (all.target == all.max && target < all.argmax);
+  stats.argmax = target_wins ? target : all.argmax;
+  stats.top = fmaxf(all.max, all.target);
+  all.Raise(stats.top);
+  const float gap = all.target - stats.top;
+  const float own = expf(gap);
+  const float total = all.sum + own;
+  stats.log_total = gap == 0 ? log1pf(all.sum) : logf(total);
+  stats.top_prob = 1 / total;
+  stats.logp = gap - stats.log_total;
+  stats.rest = all.sum / total;
+  stats.entropy = stats.log_total - (all.moment + own * gap) / total;
+  stats.log_sum_sq = logf(all.square + own * own) - 2 * stats.log_total;
+  stats.logit_sum = all.logit_sum;
+  stats.target_slope = transform.Slope(all.target);
+  return stats;
+}
+
+// The derivative of the loss with respect to each statistic of a row.
+struct Seed {
+  float logp = 0;
+  float lse = 0;
+  float lse_square = 0;  // with respect to lse^2
+  float entropy = 0;
+  float logit_sum = 0;
+  float value = 0;  // for a divergence: with respect to the row's value
+
+  bool is_zero() const {
+    return logp == 0 && lse == 0 && lse_square == 0 && entropy == 0 && logit_sum == 0 && value == 0;
+  }
+  void AddScaled(const Seed& other, float factor) {
+    logp += factor * other.logp;
+    lse += factor * other.lse;
+    lse_square += factor * other.lse_square;
+    entropy += factor * other.entropy;
+    logit_sum += factor * other.logit_sum;
+    value += factor * other.value;
+  }
+};
+
+// The gradient of a row's raw logits. With d = z - top, a column's is
+//   slope(z) * (e^d * (a + b * d) + c * class_weight),
+// except for the target's, which is `entry`.
+struct Coefficients {
+  float top = 0;
+  float a = 0;
+  float b = 0;
+  float c = 0;
+  float entry = 0;
+  int32_t target = 0;
+};
+
+LOSSD_HD Coefficients Differentiate(const RowStats& stats, const Seed& seed, int32_t target,
+                                    float target_weight, const Transform& transform) {
+  const float gain = transform.gain();
+  const float of_lse = seed.lse + 2 * seed.lse_square * (stats.top + stats.log_total);
+  float entry = seed.logp * stats.rest + seed.logit_sum * target_weight;
+  if (of_lse != 0 || seed.entropy != 0) {
+    entry += expf(stats.logp) * (of_lse - seed.entropy * (stats.logp + stats.entropy));
+  }
+  const float of_p = of_lse - seed.logp - seed.entropy * (stats.entropy - stats.log_total);
+  return {stats.top,
+          gain * stats.top_prob * of_p,
+          -gain * stats.top_prob * seed.entropy,
+          gain * seed.logit_sum,
+          gain * stats.target_slope * entry,
+          target};
+}
+
+// Matrices that feed the gradient products are scaled to about this size, which keeps fp16 from
+// underflowing. bf16 and fp32 do not mind.
+inline constexpr float kHeadroom = 0x1p14f;
+
+}  // namespace lossd

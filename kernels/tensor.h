@@ -1,0 +1,58 @@
+// The contiguous n-dimensional arrays that requests and replies are made of.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "kernels/matrix.h"
+#include "kernels/memory.h"
+
+namespace lossd {
+
+using Shape = std::vector<int64_t>;
+
+int64_t Elements(std::span<const int64_t> shape);
+std::string Describe(const Shape& shape);  // "[4, 7]"
+
+struct Tensor {
+  DType dtype = DType::kF32;
+  Shape shape;
+  void* data = nullptr;
+  Device device = {};
+  // Null when the memory is borrowed. It must then stay valid for the call.
+  Buffer owner = nullptr;
+  // Set when hidden states hold only their live rows, in order, and `shape` is the full one.
+  std::optional<int64_t> packed_rows = std::nullopt;
+
+  // The stored data with all dimensions but the last as rows.
+  int64_t rows() const;
+  int64_t cols() const { return shape.empty() ? 1 : shape.back(); }
+  int64_t bytes() const { return rows() * cols() * SizeOf(dtype); }
+  Matrix matrix() const { return {data, dtype, rows(), cols(), cols()}; }
+
+  // Host tensors only.
+  template <class T>
+  std::span<T> values() const {
+    return {static_cast<T*>(data), static_cast<size_t>(bytes()) / sizeof(T)};
+  }
+};
+
+using TensorMap = std::map<std::string, Tensor>;
+
+// A host tensor of zeros.
+Tensor HostTensor(DType dtype, Shape shape);
+
+// A host tensor holding `values`, which are converted to `dtype`.
+Tensor HostTensor(DType dtype, Shape shape, std::span<const double> values);
+
+// A float32 scalar on the host.
+Tensor Scalar(double value);
+
+// The elements of a host tensor of any type. T is double or int64_t.
+template <class T>
+std::vector<T> Convert(const Tensor& tensor);
+
+}  // namespace lossd

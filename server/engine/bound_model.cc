@@ -1,0 +1,109 @@
+#include "server/engine/bound_model.h"
+
+#include <algorithm>
+
+#include "kernels/fail.h"
+
+namespace lossd {
+namespace {
+
+std::vector<int32_t> SourceRows(const Task& task, bool packed) {
+  if (!packed) return task.positions;
+  const std::vector<int32_t> live = task.LivePositions();
+  std::vector<int32_t> rows(task.rows());
+  std::transform(task.positions.begin(), task.positions.end(), rows.begin(), [&](int32_t position) {
+    return std::lower_bound(live.begin(), live.end(), position) - live.begin();
+  });
+  return rows;
+}
+
+}  // namespace
+
+RowView::RowView(Backend& backend, const Matrix& source, const std::vector<int32_t>& rows)
+    : backend_(backend), source_(source) {
+  const auto is_gap = [](int32_t a, int32_t b) { return b != a + 1; };
+  if (std::adjacent_find(rows.begin(), rows.end(), is_gap) != rows.end()) {
+    index_ = DeviceArray(backend, rows);
+  } else if (!rows.empty()) {
+    source_ = source.Rows(rows.front(), std::ssize(rows));
+  }
+}
+
+Term RowView::From(int64_t first) const {
+  return in_place() ? Term{source_.Rows(first, source_.rows - first)}
+                    : Term{source_, index_.from(first)};
+}
+
+Matrix RowView::Block(int64_t first, int64_t count) {
+  if (in_place()) return source_.Rows(first, count);
+  if (first != gathered_first_ || count != gathered_.rows) {
+    gathered_ = {};  // before the next is taken, so that there are never two
+    gathered_ = Scratch(backend_, source_.dtype, count, source_.cols);
+    gathered_first_ = first;
+    backend_.Run(CombineRows{count, gathered_, nullptr, From(first)});
+  }
+  return gathered_;
+}
+
+BoundModel::BoundModel(const Model& model, const Task& task, const TensorMap& inputs, Backend& on,
+                       v1::Execution::Kernels kernels)
+    : backend(on),
+      hidden(OnBackend(inputs, model.hidden, on).matrix()),
+      weight(OnBackend(inputs, model.weight, on).matrix()),
+      source_rows(SourceRows(task, inputs.at(model.hidden).packed_rows.has_value())),
+      class_weights_(on, task.class_weights) {
+  if (!model.bias.empty()) {
+    bias_ = Scratch(backend, DType::kF32, 1, model.vocab);
+    CopyRows(backend, bias_, OnBackend(inputs, model.bias, backend).matrix());
+  }
+  options = {bias_, model.transform, AsRow(class_weights_, model.vocab), task.extras};
+  if (kernels != v1::Execution::BLAS && backend.fused() != nullptr &&
+      backend.fused()->Accepts(hidden, weight)) {
+    fused = backend.fused();
+  }
+  if (kernels == v1::Execution::FUSED && fused == nullptr) {
+    Refuse(
+        "execution.kernels: got FUSED, which needs a Hopper GPU, bfloat16, 16-byte alignment "
+        "and a hidden size that is a multiple of 8");
+  }
+}
+
+RowView BoundModel::Rows(RowRange range) const {
+  return {backend, hidden, {source_rows.begin() + range.begin, source_rows.begin() + range.end}};
+}
+
+RowView BoundModel::Rows(std::span<const int32_t> rows) const {
+  std::vector<int32_t> sources(rows.size());
+  std::transform(rows.begin(), rows.end(), sources.begin(),
+                 [this](int32_t row) { return source_rows[row]; });
+  return {backend, hidden, sources};
+}
+
+Scratch BoundModel::Products(const Matrix& x, int64_t first_col, int64_t cols,
+                             const Matrix& room) const {
+  cols = std::min(cols, weight.rows - first_col);
+  Scratch products;
+  if (room && room.dtype == DType::kF32 && room.cols == cols) {
+    static_cast<Matrix&>(products) = room;
+  } else {
+    products = Scratch(backend, DType::kF32, x.rows, cols);
+  }
+  backend.Multiply({x, false, weight.Rows(first_col, cols), true, products});
+  return products;
+}
+
+const Tensor& OnBackend(const TensorMap& inputs, const std::string& name, const Backend& backend) {
+  const auto found = inputs.find(name);
+  if (found == inputs.end()) Refuse("{}: got nothing in Backward, want it as in Forward", name);
+  const Tensor& tensor = found->second;
+  if (tensor.device != backend.device()) {
+    Refuse("{}: got a tensor on {}, want {}", name, tensor.device.name(), backend.device().name());
+  }
+  return tensor;
+}
+
+Matrix AsRow(const DeviceArray<float>& values, int64_t size) {
+  return values.data() != nullptr ? Matrix{values.data(), DType::kF32, 1, size, size} : Matrix{};
+}
+
+}  // namespace lossd

@@ -1,0 +1,63 @@
+// A Model joined to one call's tensors.
+#pragma once
+
+#include "kernels/arrays.h"
+#include "server/engine/executor.h"
+#include "server/losses/loss.h"
+
+namespace lossd {
+
+// Chosen rows of a matrix, read in blocks. Consecutive ones are used where they lie.
+class RowView {
+ public:
+  RowView(Backend& backend, const Matrix& source, const std::vector<int32_t>& rows);
+
+  bool in_place() const { return index_.data() == nullptr; }
+  // For CombineRows: the chosen rows from `first` on.
+  Term From(int64_t first) const;
+  // Valid until the next call.
+  Matrix Block(int64_t first, int64_t count);
+
+ private:
+  Backend& backend_;
+  Matrix source_;
+  DeviceArray<int32_t> index_;
+  Scratch gathered_;
+  int64_t gathered_first_ = -1;
+};
+
+class BoundModel {
+ public:
+  BoundModel(const Model& model, const Task& task, const TensorMap& inputs, Backend& backend,
+             v1::Execution::Kernels kernels);
+
+  // The hidden states of some of the task's rows.
+  RowView Rows(RowRange range) const;
+  RowView Rows(std::span<const int32_t> rows) const;
+
+  // A gathered row's bytes.
+  int64_t row_bytes() const { return Scratch::Bytes(hidden.dtype, 1, hidden.cols); }
+
+  // The fp32 products of `x` with the vocabulary from `first_col` on, as far as it goes. They are
+  // written over `room` if that is fp32 and as wide.
+  Scratch Products(const Matrix& x, int64_t first_col, int64_t cols, const Matrix& room = {}) const;
+
+  Backend& backend;
+  Matrix hidden;
+  Matrix weight;
+  LogitOptions options;
+  FusedKernels* fused = nullptr;
+  std::vector<int32_t> source_rows;  // by task row: the row of `hidden`
+
+ private:
+  Scratch bias_;
+  DeviceArray<float> class_weights_;
+};
+
+// Refuses a tensor that kernels would read but that is missing or not on their device.
+const Tensor& OnBackend(const TensorMap& inputs, const std::string& name, const Backend& backend);
+
+// [1, size], or absent if there are none.
+Matrix AsRow(const DeviceArray<float>& values, int64_t size);
+
+}  // namespace lossd

@@ -1,0 +1,49 @@
+#include "server/engine/engine.h"
+
+#include "kernels/fail.h"
+#include "server/engine/engine_step.h"
+#include "server/losses/options.h"
+#include "server/losses/registry.h"
+
+namespace lossd {
+namespace {
+
+void CheckExecution(const v1::Execution& execution) {
+  RefuseMalformed(execution);
+  if (execution.plan() == v1::Execution::DIRECT) {
+    Refuse("execution.plan: got DIRECT, want AUTO, KEEP, ROW_CHUNKS or RECOMPUTE");
+  }
+  if (execution.has_max_rows()) RequirePositive("max_rows", execution.max_rows());
+  if (execution.has_max_columns()) RequirePositive("max_columns", execution.max_columns());
+  if (execution.has_workspace_bytes()) RequirePositive("workspace", execution.workspace_bytes());
+}
+
+}  // namespace
+
+Result Engine::Forward(const Request& request, const Context& context) {
+  CheckExecution(request.execution);
+  const std::unique_ptr<Backend> backend = OpenBackend(context.placement);
+  auto [loss, warnings, unread] = MakeLoss(request.loss, request.inputs, *backend);
+  const auto make = loss->task().model.weight.empty() ? MakeMatrixStep : MakeHeadStep;
+  std::shared_ptr<EngineStep> step = make(std::move(loss), request, WorkspaceOf(backend->device()));
+  Result result = step->Forward(request.inputs, context, *backend);
+  result.warnings = std::move(warnings);
+  if (!request.gradients.empty()) result.step = std::move(step);
+  return result;
+}
+
+int64_t Engine::kept_bytes() const {
+  const std::lock_guard lock(mutex_);
+  int64_t bytes = 0;
+  for (const auto& [device, workspace] : workspaces_) bytes += workspace->kept_bytes();
+  return bytes;
+}
+
+std::shared_ptr<Workspace> Engine::WorkspaceOf(Device device) {
+  const std::lock_guard lock(mutex_);
+  std::shared_ptr<Workspace>& workspace = workspaces_[device];
+  if (!workspace) workspace = std::make_shared<Workspace>(workspace_bytes_);
+  return workspace;
+}
+
+}  // namespace lossd

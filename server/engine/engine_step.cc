@@ -1,0 +1,120 @@
+#include "server/engine/engine_step.h"
+
+#include "kernels/fail.h"
+
+namespace lossd {
+namespace {
+
+bool IsPartOf(const Model& model, const std::string& name) {
+  return !name.empty() && (name == model.hidden || name == model.weight || name == model.bias);
+}
+
+}  // namespace
+
+EngineStep::EngineStep(std::unique_ptr<Loss> loss, const Request& request,
+                       std::shared_ptr<Workspace> workspace)
+    : loss_(std::move(loss)),
+      gradients_(request.gradients),
+      execution_(request.execution),
+      workspace_(std::move(workspace)) {
+  for (const auto& [name, dtype] : gradients_) {
+    if (!IsPartOf(task().model, name)) {
+      Refuse("gradients: got '{}', want an input that is given and has a gradient, such as '{}'",
+             name, task().model.hidden);
+    }
+    if (const DType own = request.inputs.at(name).dtype; dtype != own && dtype != DType::kF32) {
+      Refuse("gradients['{}']: got {}, want float32 or {}", name, NameOf(dtype), NameOf(own));
+    }
+  }
+  // A reference is only scored, but the gradient of the other losses depends on their second input.
+  const bool reads_other = task().other && task().kind != Task::Kind::kSoftmax;
+  for (const auto& [name, tensor] : request.inputs) {
+    if (IsPartOf(task().model, name) || (reads_other && IsPartOf(*task().other, name))) {
+      layouts_[name] = {
+          .dtype = tensor.dtype, .shape = tensor.shape, .packed_rows = tensor.packed_rows};
+    }
+  }
+}
+
+int64_t EngineStep::Allowed(int64_t bytes) const {
+  return execution_.workspace_bytes() > 0 ? std::min(bytes, execution_.workspace_bytes()) : bytes;
+}
+
+Result EngineStep::Forward(const TensorMap& inputs, const Context& context, Backend& backend) {
+  device_ = backend.device();
+  Result result;
+  workspace_->Run(context, [&](int64_t bytes) {
+    result = RunForward({inputs, context, backend, Allowed(bytes)});
+  });
+  return result;
+}
+
+std::vector<std::string> EngineStep::Needs() const {
+  std::vector<std::string> names;
+  names.reserve(layouts_.size());
+  for (const auto& [name, layout] : layouts_) names.push_back(name);
+  return names;
+}
+
+Gradients EngineStep::Backward(const TensorMap& inputs, const TensorMap& upstream,
+                               const Context& context) {
+  if (context.placement.device != device_) {
+    Refuse("device: got {}, want {} as in Forward", context.placement.device.name(),
+           device_.name());
+  }
+  for (const auto& [name, layout] : layouts_) {
+    const auto found = inputs.find(name);
+    if (found == inputs.end()) continue;  // refused later, if it turns out to be needed
+    if (found->second.dtype != layout.dtype || found->second.shape != layout.shape ||
+        found->second.packed_rows != layout.packed_rows) {
+      Refuse("{}: got another tensor in Backward, want {} {} as in Forward", name,
+             NameOf(layout.dtype), Describe(layout.shape));
+    }
+  }
+  for (const auto& [name, tensor] : upstream) {
+    const auto found = task().differentiable.find(name);
+    if (found == task().differentiable.end()) {
+      Refuse("upstream: got '{}', want an output that has a gradient", name);
+    }
+    if (tensor.shape != found->second || tensor.packed_rows) {
+      Refuse("upstream['{}'].shape: got {}, want {}, not packed", name, Describe(tensor.shape),
+             Describe(found->second));
+    }
+    if (!tensor.device.is_cpu() && tensor.device != device_) {
+      Refuse("upstream['{}']: got a tensor on {}, want {}", name, tensor.device.name(),
+             device_.name());
+    }
+  }
+  const std::unique_ptr<Backend> backend = OpenBackend(context.placement);
+  Gradients gradients;
+  workspace_->Run(context, [&](int64_t bytes) {
+    gradients = RunBackward({inputs, context, *backend, Allowed(bytes)}, upstream);
+  });
+  return gradients;
+}
+
+Tensor EngineStep::GradientLike(const std::string& input) const {
+  Tensor tensor = layouts_.at(input);
+  tensor.dtype = gradients_.at(input);
+  return tensor;
+}
+
+std::vector<Seed> EngineStep::UnitSeeds(const std::string& output) const {
+  std::vector<Seed> seeds(task().rows());
+  loss_->Differentiate(output, {0, task().rows()}, scores_, seeds);
+  return seeds;
+}
+
+std::vector<Seed> EngineStep::Seeds(const TensorMap& upstream, Backend& backend) const {
+  std::vector<Seed> seeds(task().rows());
+  for (const auto& [name, tensor] : upstream) {
+    const std::vector<Seed> unit = UnitSeeds(name);
+    const std::vector<double> factors = Convert<double>(OnHost(backend, tensor));
+    for (int64_t row = 0; row < task().rows(); ++row) {
+      seeds[row].AddScaled(unit[row], factors[tensor.shape.empty() ? 0 : task().positions[row]]);
+    }
+  }
+  return seeds;
+}
+
+}  // namespace lossd

@@ -1,0 +1,62 @@
+// What the engine's two kinds of step share.
+#pragma once
+
+#include "server/engine/executor.h"
+#include "server/engine/workspace.h"
+#include "server/losses/loss.h"
+
+namespace lossd {
+
+// One attempt at a Forward or Backward.
+struct Call {
+  const TensorMap& inputs;
+  const Context& context;
+  Backend& backend;
+  int64_t workspace_bytes;
+};
+
+class EngineStep : public Step {
+ public:
+  EngineStep(std::unique_ptr<Loss> loss, const Request& request,
+             std::shared_ptr<Workspace> workspace);
+
+  // Leaves `warnings` and `step` to the caller.
+  Result Forward(const TensorMap& inputs, const Context& context, Backend& backend);
+  std::vector<std::string> Needs() const final;
+  Gradients Backward(const TensorMap& inputs, const TensorMap& upstream,
+                     const Context& context) final;
+
+ protected:
+  // Both may run again after OutOfMemory.
+  virtual Result RunForward(const Call& call) = 0;
+  virtual Gradients RunBackward(const Call& call, const TensorMap& upstream) = 0;
+
+  const Task& task() const { return loss_->task(); }
+  bool Wants(const std::string& input) const { return gradients_.contains(input); }
+  // The gradient of `input`, without memory.
+  Tensor GradientLike(const std::string& input) const;
+
+  // Each row's seed for an upstream gradient of 1 on `output`.
+  std::vector<Seed> UnitSeeds(const std::string& output) const;
+  // Each row's seed, for outputs that are scalars or shaped like the positions.
+  std::vector<Seed> Seeds(const TensorMap& upstream, Backend& backend) const;
+
+  const std::unique_ptr<Loss> loss_;
+  const std::map<std::string, DType> gradients_;
+  const v1::Execution execution_;
+  const std::shared_ptr<Workspace> workspace_;
+  Scores scores_;
+
+ private:
+  int64_t Allowed(int64_t bytes) const;
+
+  Device device_;
+  TensorMap layouts_;  // the inputs that Backward reads again, without their memory
+};
+
+std::shared_ptr<EngineStep> MakeHeadStep(std::unique_ptr<Loss> loss, const Request& request,
+                                         std::shared_ptr<Workspace> workspace);
+std::shared_ptr<EngineStep> MakeMatrixStep(std::unique_ptr<Loss> loss, const Request& request,
+                                           std::shared_ptr<Workspace> workspace);
+
+}  // namespace lossd

@@ -1,0 +1,242 @@
+// A step of a loss with a head, under each of the three plans.
+
+#include <algorithm>
+#include <utility>
+
+#include "server/engine/engine_step.h"
+#include "server/engine/logit_sums.h"
+#include "server/engine/products.h"
+
+namespace lossd {
+namespace {
+
+using v1::Execution;
+
+void Clear(Backend& backend, const Matrix& matrix) {
+  if (matrix) backend.Zero(matrix.data, matrix.rows * matrix.stride * SizeOf(matrix.dtype));
+}
+
+int64_t LargestGroup(const Task& task) {
+  int64_t largest = 1;
+  int64_t begin = 0;
+  for (const int64_t end : task.group_ends)
+    largest = std::max(largest, end - std::exchange(begin, end));
+  return largest;
+}
+
+// The most whole groups from `begin` on that fit in `most` rows.
+RowRange NextChunk(const Task& task, int64_t begin, int64_t most) {
+  const std::vector<int64_t>& ends = task.group_ends;
+  if (ends.empty()) return {begin, std::min(task.rows(), begin + most)};
+  return {begin, *(std::upper_bound(ends.begin(), ends.end(), begin + most) - 1)};
+}
+
+// out[the row's source] = scale * sums[row], with a position's two rows added up.
+void ScatterRows(const BoundModel& model, const Matrix& sums, float scale, const Matrix& out) {
+  std::vector<int32_t> to;
+  std::vector<int32_t> first;
+  std::vector<int32_t> second;
+  for (int32_t row = 0; row < std::ssize(model.source_rows); ++row) {
+    if (!to.empty() && to.back() == model.source_rows[row]) {
+      second.back() = row;
+      continue;
+    }
+    to.push_back(model.source_rows[row]);
+    first.push_back(row);
+    second.push_back(-1);
+  }
+  Backend& backend = model.backend;
+  const DeviceArray targets(backend, to);
+  const DeviceArray firsts(backend, first);
+  const DeviceArray seconds(backend, second);
+  if (std::ssize(to) < out.rows) Clear(backend, out);
+  backend.Run(CombineRows{std::ssize(to),
+                          out,
+                          targets.data(),
+                          {sums, firsts.data(), nullptr, scale},
+                          {sums, seconds.data(), nullptr, scale}});
+}
+
+class HeadStep : public EngineStep {
+ public:
+  using EngineStep::EngineStep;
+
+ private:
+  Result RunForward(const Call& call) override {
+    const std::unique_ptr<Scorer> scorer = MakeScorer(call, true);
+    const int64_t rows = task().rows();
+    plan_ = PlanStep(ProblemOf(*scorer, rows), call.workspace_bytes, execution_);
+    workspace_->MakeRoom(plan_.working_bytes);
+    if (task().logit_sums) scores_.logit_sums = LogitSums(task(), call.inputs, scorer->model());
+
+    Cache cache{.bytes = plan_.held_bytes};
+    int64_t chunks = 0;
+    if (plan_.kind == Execution::ROW_CHUNKS) {
+      chunks = RunChunks(*scorer, cache);
+    } else if (rows > 0) {
+      const Matrix& weight = scorer->model().weight;
+      if (plan_.kind == Execution::KEEP) {
+        cache.kept = Scratch(call.backend, weight.dtype, rows, weight.rows);
+      }
+      scorer->Score({0, rows}, cache.kept, plan_.score_rows);
+      chunks = CeilDiv(rows, plan_.score_rows);
+    }
+    Result result{loss_->Outputs(scores_),
+                  ReportOf(plan_.kind, *scorer, rows, chunks, plan_.working_bytes)};
+    if (plan_.kind == Execution::KEEP || plan_.kind == Execution::ROW_CHUNKS) {
+      cache_ = workspace_->Keep(std::move(cache));
+    }
+    return result;
+  }
+
+  // Scores and differentiates a chunk at a time, summing the gradients of the unscaled loss.
+  int64_t RunChunks(Scorer& scorer, Cache& sums) {
+    const BoundModel& model = scorer.model();
+    Backend& backend = model.backend;
+    const auto [vocab, width] = std::pair(model.weight.rows, model.weight.cols);
+    const auto take = [&](const std::string& input, int64_t rows, int64_t cols) {
+      return Wants(input) ? Scratch(backend, DType::kF32, rows, cols) : Scratch();
+    };
+    sums.hidden = take(task().model.hidden, task().rows(), width);
+    sums.weight = take(task().model.weight, vocab, width);
+    sums.bias = take(task().model.bias, 1, vocab);
+    Clear(backend, sums.hidden);
+    Sinks sinks{sums.hidden, nullptr, sums.weight, sums.bias};
+
+    const Scratch room(backend, model.weight.dtype, plan_.chunk_rows, vocab);
+    std::vector<Seed> seeds(task().rows());
+    int64_t chunks = 0;
+    summed_rows_ = 0;
+    for (int64_t begin = 0; begin < task().rows(); ++chunks) {
+      const RowRange chunk = NextChunk(task(), begin, plan_.chunk_rows);
+      const Matrix kept = room.Rows(0, chunk.size());
+      begin = chunk.end;
+      scorer.Score(chunk, kept, plan_.score_rows);
+      loss_->Differentiate("loss", chunk, scores_, seeds);
+      Selection selection = Select(chunk, seeds);
+      if (selection.size() == 0) continue;
+      summed_rows_ += selection.size();
+      MultiplyKept(scorer, std::move(selection), chunk, kept, plan_.product_rows, sinks);
+      sinks.accumulate = true;
+    }
+    if (summed_rows_ == 0) {
+      Clear(backend, sums.weight);
+      Clear(backend, sums.bias);
+    }
+    return chunks;
+  }
+
+  Gradients RunBackward(const Call& call, const TensorMap& upstream) override {
+    // Taken out of the workspace's reach, and gone afterwards whatever happens.
+    Cache cache = cache_ ? std::move(*cache_) : Cache();
+    cache_.reset();
+    if (cache.bytes > 0) workspace_->MakeRoom(plan_.working_bytes);
+
+    Backend& backend = call.backend;
+    const std::unique_ptr<Scorer> scorer = MakeScorer(call, false);
+    Gradients result;
+    const auto output = [&](const std::string& input) {
+      if (!Wants(input)) return Matrix();
+      return (result.tensors[input] = Allocated(backend, GradientLike(input))).matrix();
+    };
+    const Matrix hidden = output(task().model.hidden);
+    const Matrix weight = output(task().model.weight);
+    const Matrix bias = output(task().model.bias);
+
+    float scale = 1;
+    if (plan_.kind == Execution::ROW_CHUNKS && (cache.hidden || cache.weight || cache.bias)) {
+      const auto found = upstream.find("loss");
+      scale = found == upstream.end() ? 0 : Convert<double>(OnHost(backend, found->second))[0];
+      if (weight) CopyRows(backend, weight, cache.weight, scale);
+      result.report = ReportOf(plan_.kind, *scorer, summed_rows_, 1, plan_.held_bytes);
+    } else {
+      // Rows that share a position must be added in fp32 before they are rounded.
+      const auto& at = task().positions;
+      if (hidden && std::adjacent_find(at.begin(), at.end()) != at.end()) {
+        cache.hidden = Scratch(backend, DType::kF32, task().rows(), hidden.cols);
+      }
+      if (bias) cache.bias = Scratch(backend, DType::kF32, 1, bias.cols);
+      const Sinks sinks{cache.hidden ? Matrix(cache.hidden) : hidden,
+                        cache.hidden ? nullptr : &scorer->model().source_rows, weight, cache.bias};
+      result.report =
+          Multiply(call, *scorer, Seeds(upstream, backend), std::move(cache.kept), sinks);
+    }
+    if (cache.hidden) ScatterRows(scorer->model(), cache.hidden, scale, hidden);
+    if (cache.bias) CopyRows(backend, bias, cache.bias, scale);
+    return result;
+  }
+
+  // From the kept matrix if it can serve, else by recomputing.
+  v1::Report Multiply(const Call& call, Scorer& scorer, const std::vector<Seed>& seeds,
+                      Scratch kept, const Sinks& sinks) {
+    const RowRange all{0, task().rows()};
+    Selection selection = Select(all, seeds);
+    const int64_t rows = selection.size();
+    if (rows < sinks.hidden.rows) Clear(call.backend, sinks.hidden);
+    if (rows == 0) {
+      Clear(call.backend, sinks.weight);
+      Clear(call.backend, sinks.bias);
+      return ReportOf(plan_.kind, scorer, 0, 0, 0);
+    }
+    const auto served = [&](const Seed& seed) { return scorer.KeptServes(seed); };
+    if (kept && std::all_of(selection.seeds.begin(), selection.seeds.end(), served)) {
+      MultiplyKept(scorer, std::move(selection), all, kept, plan_.product_rows, sinks);
+      return ReportOf(Execution::KEEP, scorer, rows, CeilDiv(rows, plan_.product_rows),
+                      plan_.working_bytes);
+    }
+    kept = {};
+    const Sweep sweep = PlanSweep(ProblemOf(scorer, rows), call.workspace_bytes, execution_);
+    workspace_->MakeRoom(sweep.working_bytes);
+    const int64_t tiles = MultiplyTiles(scorer, selection, sweep, sinks, call.context);
+    return ReportOf(Execution::RECOMPUTE, scorer, rows, tiles, sweep.working_bytes);
+  }
+
+  std::unique_ptr<Scorer> MakeScorer(const Call& call, bool forward) {
+    const ScorerInputs inputs{
+        task(), call.inputs, call.backend, call.context, execution_.kernels(), scores_, forward};
+    return task().kind == Task::Kind::kDistil ? MakeDistilScorer(inputs)
+                                              : MakeSoftmaxScorer(inputs);
+  }
+
+  Problem ProblemOf(const Scorer& scorer, int64_t rows) const {
+    const Matrix& weight = scorer.model().weight;
+    int64_t gradient_bytes = 0;
+    for (const auto& [name, dtype] : gradients_) gradient_bytes += GradientLike(name).bytes();
+    return {.rows = rows,
+            .width = weight.cols,
+            .vocab = weight.rows,
+            .element_bytes = SizeOf(weight.dtype),
+            .costs = scorer.costs(),
+            .hidden_gradient = Wants(task().model.hidden),
+            .weight_gradient = Wants(task().model.weight),
+            .bias_gradient = Wants(task().model.bias),
+            .gradient_bytes = gradient_bytes,
+            .can_keep = scorer.KeptServes({.logit_sum = task().smooths ? 1.0f : 0.0f}),
+            .reduced = task().reduced(),
+            .largest_group = LargestGroup(task())};
+  }
+
+  static v1::Report ReportOf(Execution::Plan plan, const Scorer& scorer, int64_t rows,
+                             int64_t chunks, int64_t bytes) {
+    v1::Report report;
+    report.set_plan(plan);
+    report.set_kernels(scorer.kernels());
+    report.set_rows(rows);
+    report.set_chunks(chunks);
+    report.set_workspace_bytes(bytes);
+    return report;
+  }
+
+  Plan plan_{};
+  std::shared_ptr<Cache> cache_;
+  int64_t summed_rows_ = 0;  // rows that have a gradient in the row-chunk plan's sums
+};
+
+}  // namespace
+
+std::shared_ptr<EngineStep> MakeHeadStep(std::unique_ptr<Loss> loss, const Request& request,
+                                         std::shared_ptr<Workspace> workspace) {
+  return std::make_shared<HeadStep>(std::move(loss), request, std::move(workspace));
+}
+
+}  // namespace lossd

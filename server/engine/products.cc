@@ -1,0 +1,198 @@
+#include "server/engine/products.h"
+
+#include <algorithm>
+
+namespace lossd {
+namespace {
+
+// Scales fp32 sums of M * weight into the hidden gradient.
+class HiddenWriter {
+ public:
+  HiddenWriter(const BoundModel& model, const Selection& selection, const Factors& factors,
+               const Sinks& sinks)
+      : model_(model), out_(sinks.hidden) {
+    if (!out_) return;
+    std::vector<int32_t> rows = selection.rows;
+    if (sinks.hidden_rows != nullptr) {
+      for (int32_t& row : rows) row = (*sinks.hidden_rows)[row];
+    }
+    rows_ = DeviceArray(model.backend, rows);
+    scales_ = DeviceArray(model.backend, factors.hidden);
+    targets_ = DeviceArray(model.backend, factors.targets);
+    residuals_ = DeviceArray(model.backend, factors.residual);
+  }
+
+  // `sums` holds the selection's rows from `first` on.
+  void Write(int64_t first, const Matrix& sums) const {
+    const Term residual = residuals_.data() == nullptr
+                              ? Term{}
+                              : Term{model_.weight, targets_.from(first), residuals_.from(first)};
+    model_.backend.Run(CombineRows{
+        sums.rows, out_, rows_.from(first), {sums, nullptr, scales_.from(first)}, residual});
+  }
+
+ private:
+  const BoundModel& model_;
+  Matrix out_;
+  DeviceArray<int32_t> rows_;
+  DeviceArray<float> scales_;
+  DeviceArray<int32_t> targets_;
+  DeviceArray<float> residuals_;
+};
+
+// Brings the selected rows to the top of `kept`, and reorders the selection to match. Filling each
+// gap from the end moves no more rows than were dropped.
+void CloseGaps(Backend& backend, Selection& selection, RowRange range, const Matrix& kept) {
+  const int64_t size = selection.size();
+  if (size == range.size()) return;
+  Selection packed{std::vector<int32_t>(size), std::vector<Seed>(size)};
+  std::vector<int32_t> from;
+  std::vector<int32_t> to;
+  for (int64_t slot = 0, front = 0, back = size - 1; slot < size; ++slot) {
+    const bool stays = selection.rows[front] == range.begin + slot;
+    const int64_t taken = stays ? front++ : back--;
+    packed.rows[slot] = selection.rows[taken];
+    packed.seeds[slot] = selection.seeds[taken];
+    if (!stays) {
+      from.push_back(selection.rows[taken] - range.begin);
+      to.push_back(slot);
+    }
+  }
+  selection = std::move(packed);
+  const DeviceArray sources(backend, from);
+  const DeviceArray slots(backend, to);
+  backend.Run(CombineRows{std::ssize(from), kept, slots.data(), {kept, sources.data()}});
+}
+
+class Sweeper {
+ public:
+  Sweeper(Scorer& scorer, const Selection& selection, const Sweep& sweep, const Sinks& sinks,
+          const Context& context)
+      : model_(scorer.model()),
+        backend_(model_.backend),
+        sweep_(sweep),
+        context_(context),
+        tiles_(scorer.Recompute(selection)),
+        writer_(model_, selection, tiles_.factors, sinks),
+        hidden_(model_.Rows(selection.rows)),
+        tile_(backend_, model_.weight.dtype, sweep.rows, sweep.cols) {}
+
+  // Visits the tiles of `rows` of the selection, a slice of the vocabulary at a time.
+  void Run(RowRange rows, bool for_hidden, const Matrix& weight, const Matrix& bias) {
+    const int64_t vocab = model_.weight.rows;
+    const int64_t width = model_.weight.cols;
+    const bool one_slice = sweep_.cols >= vocab;
+    const int64_t held_rows = one_slice ? std::min(sweep_.rows, rows.size()) : rows.size();
+    const Scratch hidden_sums =
+        for_hidden ? Scratch(backend_, DType::kF32, held_rows, width) : Scratch();
+    const Scratch weight_sums = weight && weight.dtype != DType::kF32 && rows.size() > sweep_.rows
+                                    ? Scratch(backend_, DType::kF32, sweep_.cols, width)
+                                    : Scratch();
+    const float unit = tiles_.factors.weight.front();
+
+    for (int64_t col = 0; col < vocab; col += sweep_.cols) {
+      const int64_t cols = std::min(sweep_.cols, vocab - col);
+      const Matrix slice = weight_sums ? weight_sums.Rows(0, cols) : weight.Rows(col, cols);
+      for (int64_t row = rows.begin; row < rows.end; row += sweep_.rows) {
+        context_.CheckInterrupt();
+        const Matrix x = hidden_.Block(row, std::min(sweep_.rows, rows.end - row));
+        const Matrix m = tile_.Rows(0, x.rows).Cols(0, cols);
+        tiles_.fill(row, x, col, m);
+        ++count_;
+        if (for_hidden) {
+          const Matrix sums = hidden_sums.Rows(one_slice ? 0 : row - rows.begin, x.rows);
+          backend_.Multiply({m, false, model_.weight.Rows(col, cols), false, sums, 1, col > 0});
+          if (col + cols == vocab) writer_.Write(row, sums);
+        }
+        const bool add = row > rows.begin;
+        if (weight) backend_.Multiply({m, true, x, false, slice, unit, add});
+        if (bias) backend_.SumRows({m, m.rows, bias.Cols(col, cols), nullptr, unit, add});
+      }
+      if (weight_sums) CopyRows(backend_, weight.Rows(col, cols), slice);
+    }
+  }
+
+  int64_t count() const { return count_; }
+
+ private:
+  const BoundModel& model_;
+  Backend& backend_;
+  Sweep sweep_;
+  const Context& context_;
+  Tiles tiles_;
+  HiddenWriter writer_;
+  RowView hidden_;
+  Scratch tile_;
+  int64_t count_ = 0;
+};
+
+}  // namespace
+
+Selection Select(RowRange range, std::span<const Seed> seeds) {
+  Selection selection;
+  selection.rows.reserve(range.size());
+  selection.seeds.reserve(range.size());
+  for (int64_t row = range.begin; row < range.end; ++row) {
+    if (seeds[row].is_zero()) continue;
+    selection.rows.push_back(row);
+    selection.seeds.push_back(seeds[row]);
+  }
+  return selection;
+}
+
+void MultiplyKept(Scorer& scorer, Selection selection, RowRange range, const Matrix& kept,
+                  int64_t block_rows, const Sinks& sinks) {
+  const BoundModel& model = scorer.model();
+  Backend& backend = model.backend;
+  CloseGaps(backend, selection, range, kept);
+  const int64_t rows = selection.size();
+  const Matrix m = kept.Rows(0, rows);
+  Factors factors = scorer.Complete(selection, m);
+
+  // The weight's factors go onto the hidden states. Their common part stays out, in fp32, so that
+  // fp16 does not underflow and equal factors cost no rounding.
+  float unit = 0;
+  for (const float factor : factors.weight) unit = MaxFinite(unit, factor);
+  if (unit == 0) unit = 1;
+  for (float& factor : factors.weight) factor /= unit;
+  const bool uniform = std::all_of(factors.weight.begin(), factors.weight.end(),
+                                   [](float factor) { return factor == 1; });
+  const auto scales = uniform ? DeviceArray<float>() : DeviceArray(backend, factors.weight);
+  const HiddenWriter writer(model, selection, factors, sinks);
+  RowView hidden = model.Rows(selection.rows);
+
+  for (int64_t first = 0; sinks.hidden && first < rows; first += block_rows) {
+    const Scratch sums(backend, DType::kF32, std::min(block_rows, rows - first), model.weight.cols);
+    backend.Multiply({m.Rows(first, sums.rows), false, model.weight, false, sums});
+    writer.Write(first, sums);
+  }
+  if (sinks.weight) {
+    const Scratch scaled = uniform ? Scratch() : Scratch(backend, m.dtype, rows, model.weight.cols);
+    if (scaled) {
+      Term term = hidden.From(0);
+      term.scales = scales.data();
+      backend.Run(CombineRows{rows, scaled, nullptr, term});
+    }
+    const Matrix x = scaled ? Matrix(scaled) : hidden.Block(0, rows);
+    backend.Multiply({m, true, x, false, sinks.weight, unit, sinks.accumulate});
+  }
+  if (sinks.bias) backend.SumRows({m, rows, sinks.bias, scales.data(), unit, sinks.accumulate});
+}
+
+int64_t MultiplyTiles(Scorer& scorer, const Selection& selection, const Sweep& sweep,
+                      const Sinks& sinks, const Context& context) {
+  Sweeper sweeper(scorer, selection, sweep, sinks, context);
+  const int64_t rows = selection.size();
+  const bool for_hidden = static_cast<bool>(sinks.hidden);
+  if (!sweep.twice) {
+    sweeper.Run({0, rows}, for_hidden, sinks.weight, sinks.bias);
+    return sweeper.count();
+  }
+  for (int64_t first = 0; for_hidden && first < rows; first += sweep.rows) {
+    sweeper.Run({first, std::min(rows, first + sweep.rows)}, true, {}, {});
+  }
+  if (sinks.weight || sinks.bias) sweeper.Run({0, rows}, false, sinks.weight, sinks.bias);
+  return sweeper.count();
+}
+
+}  // namespace lossd

@@ -1,0 +1,29 @@
+// The two products that turn the gradient of the logits into those of the hidden states and head.
+#pragma once
+
+#include "server/engine/scorer.h"
+
+namespace lossd {
+
+// Where gradients go. Any may be absent.
+struct Sinks {
+  Matrix hidden;                              // rows without a gradient are left as they are
+  const std::vector<int32_t>* hidden_rows{};  // by task row; null: the task row itself
+  Matrix weight;
+  Matrix bias;              // [1, V] fp32
+  bool accumulate = false;  // add to `weight` and `bias`, which are then fp32
+};
+
+// The rows of `range` whose seeds are not zero, in order.
+Selection Select(RowRange range, std::span<const Seed> seeds);
+
+// `kept` has the rows of `range`, as Scorer::Score left them, and is used up. The selection must
+// not be empty.
+void MultiplyKept(Scorer& scorer, Selection selection, RowRange range, const Matrix& kept,
+                  int64_t block_rows, const Sinks& sinks);
+
+// Recomputes the logits instead. Returns the number of tiles.
+int64_t MultiplyTiles(Scorer& scorer, const Selection& selection, const Sweep& sweep,
+                      const Sinks& sinks, const Context& context);
+
+}  // namespace lossd

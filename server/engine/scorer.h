@@ -1,0 +1,89 @@
+// Scores rows and forms the gradient of their logits. The plans are written against this.
+#pragma once
+
+#include <functional>
+
+#include "server/engine/bound_model.h"
+#include "server/engine/planner.h"
+
+namespace lossd {
+
+// Rows that have a gradient, in the order of a matrix's rows.
+struct Selection {
+  std::vector<int32_t> rows;
+  std::vector<Seed> seeds;
+
+  int64_t size() const { return std::ssize(rows); }
+};
+
+// How a stored matrix M relates to the gradient G of the raw logits, row by row:
+//   G = hidden * M + residual at the target's column, to the precision of the other columns;
+//   G = weight * M, exact at the target and off by one rounding elsewhere.
+// The target's entry is the largest of its row, so its rounding is the one worth undoing.
+struct Factors {
+  std::vector<float> hidden;
+  std::vector<float> weight;
+  std::vector<float> residual = {};  // empty if there is none
+  std::vector<int32_t> targets = {};
+};
+
+// Makes any tile of M. All of `factors.weight` are equal.
+struct Tiles {
+  Factors factors;
+  // `x` holds the hidden states of the selection's rows from `first_row` on.
+  std::function<void(int64_t first_row, const Matrix& x, int64_t first_col, const Matrix& out)>
+      fill;
+};
+
+// Lives for one call, and writes to and reads from the step's Scores.
+class Scorer {
+ public:
+  virtual ~Scorer() = default;
+
+  virtual const BoundModel& model() const = 0;
+  virtual ScorerCosts costs() const = 0;
+  virtual const char* kernels() const = 0;
+
+  // Scores `block_rows` at a time and waits for the results. Fills `kept` unless it is absent.
+  virtual void Score(RowRange rows, const Matrix& kept, int64_t block_rows) = 0;
+
+  // Whether what Score keeps is enough for this seed.
+  virtual bool KeptServes(const Seed& seed) const = 0;
+  // Turns the kept rows of `selection` into M.
+  virtual Factors Complete(const Selection& selection, const Matrix& kept) = 0;
+
+  // Valid while the scorer lives.
+  virtual Tiles Recompute(const Selection& selection) = 0;
+};
+
+struct ScorerInputs {
+  const Task& task;
+  const TensorMap& tensors;
+  Backend& backend;
+  const Context& context;
+  v1::Execution::Kernels kernels;
+  Scores& scores;
+  bool forward;  // only then does a reference need its tensors
+};
+
+std::unique_ptr<Scorer> MakeSoftmaxScorer(const ScorerInputs& inputs);
+std::unique_ptr<Scorer> MakeDistilScorer(const ScorerInputs& inputs);
+
+// The power of two that brings `largest` to at most kHeadroom. Dividing by it is exact.
+inline float UnitFor(float largest) {
+  int exponent = 0;
+  std::frexp(largest, &exponent);
+  return std::ldexp(1 / kHeadroom, std::max(exponent, -100));
+}
+
+// A non-finite row must spoil only its own results, not the scale of the others.
+inline float MaxFinite(float so_far, float value) {
+  return std::isfinite(value) ? std::max(so_far, std::fabs(value)) : so_far;
+}
+
+// Rows of fp32 logits in one block. A GPU needs many to fill up; a CPU only pays to fault them in.
+inline int64_t BlasBlockRows(const Backend& backend) {
+  return backend.device().is_cpu() ? 512 : 2048;
+}
+
+}  // namespace lossd

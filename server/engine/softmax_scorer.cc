@@ -1,0 +1,203 @@
+// The scorer for losses over each row's softmax statistics.
+
+#include <algorithm>
+
+#include "server/engine/scorer.h"
+
+namespace lossd {
+namespace {
+
+// Bounds the fused kernels' partial sums, and the wait before an interrupt is noticed.
+constexpr int64_t kFusedBlockRows = 32768;
+
+class SoftmaxScorer : public Scorer {
+ public:
+  explicit SoftmaxScorer(const ScorerInputs& in)
+      : in_(in), policy_(in.task.model, in.task, in.tensors, in.backend, in.kernels) {
+    if (in.task.other && in.forward) {
+      reference_.emplace(*in.task.other, in.task, in.tensors, in.backend, in.kernels);
+    }
+  }
+
+  const BoundModel& model() const override { return policy_; }
+
+  const char* kernels() const override {
+    return policy_.fused != nullptr ? policy_.fused->name() : in_.backend.name();
+  }
+
+  ScorerCosts costs() const override {
+    ScorerCosts costs{.score_per_row = ScoreBytes(policy_),
+                      .tile_per_row = policy_.row_bytes(),
+                      .tile_per_entry = policy_.fused != nullptr ? 0 : 4,
+                      .best_rows = BestRows(policy_)};
+    if (reference_) {
+      costs.score_per_row = std::max(costs.score_per_row, ScoreBytes(*reference_));
+      costs.best_rows = std::min(costs.best_rows, BestRows(*reference_));
+    }
+    return costs;
+  }
+
+  void Score(RowRange rows, const Matrix& kept, int64_t block_rows) override {
+    const auto& all = in_.task.targets;
+    const DeviceArray targets(in_.backend,
+                              std::vector(all.begin() + rows.begin, all.begin() + rows.end));
+    // Uploads come first, because one may wait for the kernels queued before it.
+    RowView policy_rows = policy_.Rows(rows);
+    const DeviceArray<RowStats> stats(in_.backend, rows.size());
+    DeviceArray<RowStats> reference_stats;
+    if (reference_) {
+      reference_stats = DeviceArray<RowStats>(in_.backend, rows.size());
+      Enqueue(*reference_, reference_->Rows(rows), rows.size(), block_rows, targets,
+              reference_stats, {});
+    }
+    Enqueue(policy_, std::move(policy_rows), rows.size(), block_rows, targets, stats, kept);
+
+    const auto fetch = [&](const DeviceArray<RowStats>& from, std::vector<RowStats>& to) {
+      to.resize(in_.task.rows());
+      from.Download(in_.backend, std::span(to).subspan(rows.begin, rows.size()));
+    };
+    if (reference_) fetch(reference_stats, in_.scores.reference);
+    fetch(stats, in_.scores.policy);
+  }
+
+  // 16 bits of p give ln p too coarsely for the entropy's gradient, and the slope of a softcap
+  // cannot be told apart from p again.
+  bool KeptServes(const Seed& seed) const override {
+    return seed.entropy == 0 && (seed.logit_sum == 0 || !policy_.options.transform.capped());
+  }
+
+  Factors Complete(const Selection& selection, const Matrix& kept) override {
+    std::vector<Coefficients> all = CoefficientsOf(selection);
+    bool proportional = true;
+    for (int64_t i = 0; i < selection.size(); ++i) {
+      const Coefficients& k = all[i];
+      // A target's entry far above the row's scale would overflow fp16.
+      const float top_prob = StatsOf(selection, i).top_prob;
+      if (k.c != 0 || std::fabs(k.entry) * top_prob > 2 * std::fabs(k.a)) proportional = false;
+    }
+    if (proportional) return SetTargetsOnly(selection, all, kept);
+
+    Factors factors = Normalise(all);
+    for (int64_t i = 0; i < selection.size(); ++i) all[i].a *= StatsOf(selection, i).kept_scale;
+    const DeviceArray coefficients(in_.backend, all);
+    in_.backend.Run(RescaleKept{kept, policy_.options.class_weights, coefficients.data()});
+    return factors;
+  }
+
+  Tiles Recompute(const Selection& selection) override {
+    std::vector<Coefficients> all = CoefficientsOf(selection);
+    Factors factors = Normalise(all);
+    const DeviceArray coefficients(in_.backend, all);
+    return {std::move(factors), [this, coefficients](int64_t first_row, const Matrix& x,
+                                                     int64_t first_col, const Matrix& out) {
+              const LogitOptions options = policy_.options.Cols(first_col, out.cols);
+              if (policy_.fused != nullptr) {
+                return policy_.fused->Differentiate(x, policy_.weight.Rows(first_col, out.cols),
+                                                    first_col, options,
+                                                    coefficients.from(first_row), out);
+              }
+              const Scratch products = policy_.Products(x, first_col, out.cols, out);
+              in_.backend.Run(DifferentiateLogits{products, static_cast<int>(first_col), options,
+                                                  coefficients.from(first_row), out});
+            }};
+  }
+
+ private:
+  const RowStats& StatsOf(const Selection& selection, int64_t i) const {
+    return in_.scores.policy[selection.rows[i]];
+  }
+
+  static int64_t ScoreBytes(const BoundModel& model) {
+    const int64_t vocab = model.weight.rows;
+    return model.row_bytes() + (model.fused != nullptr ? model.fused->ScratchPerRow(vocab)
+                                                       : Scratch::Bytes(DType::kF32, 1, vocab));
+  }
+
+  static int64_t BestRows(const BoundModel& model) {
+    return model.fused != nullptr ? kFusedBlockRows : BlasBlockRows(model.backend);
+  }
+
+  void Enqueue(const BoundModel& model, RowView view, int64_t rows, int64_t block_rows,
+               const DeviceArray<int32_t>& targets, const DeviceArray<RowStats>& stats,
+               const Matrix& kept) const {
+    for (int64_t first = 0; first < rows; first += block_rows) {
+      in_.context.CheckInterrupt();
+      const Matrix x = view.Block(first, std::min(block_rows, rows - first));
+      const Matrix out = kept.Rows(first, x.rows);
+      if (model.fused != nullptr) {
+        model.fused->Score(x, model.weight, model.options, targets.from(first), stats.from(first),
+                           out);
+      } else {
+        const Scratch products = model.Products(x, 0, model.weight.rows, out);
+        in_.backend.Run(
+            ScoreLogits{products, model.options, targets.from(first), stats.from(first), out});
+      }
+    }
+  }
+
+  std::vector<Coefficients> CoefficientsOf(const Selection& selection) const {
+    const std::vector<float>& weights = in_.task.class_weights;
+    std::vector<Coefficients> all(selection.size());
+    for (int64_t i = 0; i < selection.size(); ++i) {
+      const int32_t target = in_.task.targets[selection.rows[i]];
+      all[i] = Differentiate(StatsOf(selection, i), selection.seeds[i], target,
+                             weights.empty() ? 1 : weights[target], policy_.options.transform);
+    }
+    return all;
+  }
+
+  // The usual case: each kept row is already a multiple of its gradient, but for the target.
+  Factors SetTargetsOnly(const Selection& selection, const std::vector<Coefficients>& all,
+                         const Matrix& kept) const {
+    const size_t size = all.size();
+    Factors factors{std::vector<float>(size), std::vector<float>(size), std::vector<float>(size),
+                    std::vector<int32_t>(size)};
+    std::vector<float> entries(size);
+    for (size_t i = 0; i < size; ++i) {
+      const double factor = static_cast<double>(all[i].a) * StatsOf(selection, i).kept_scale;
+      const double exact = all[i].entry == 0 ? 0 : all[i].entry / factor;
+      entries[i] = RoundTo(kept.dtype, exact);
+      const double correction = exact / entries[i];
+      factors.hidden[i] = factor;
+      factors.weight[i] = std::fabs(correction - 1) < 0x1p-7 ? factor * correction : factor;
+      factors.residual[i] = factor * (exact - entries[i]);
+      factors.targets[i] = all[i].target;
+    }
+    const DeviceArray targets(in_.backend, factors.targets);
+    const DeviceArray values(in_.backend, entries);
+    in_.backend.Run(SetTargets{kept, targets.data(), values.data()});
+    return factors;
+  }
+
+  // Divides all coefficients by one unit, so that M fits a 16-bit type.
+  Factors Normalise(std::vector<Coefficients>& all) const {
+    float heaviest = in_.task.class_weights.empty() ? 1 : 0;
+    for (const float weight : in_.task.class_weights) heaviest = MaxFinite(heaviest, weight);
+    float largest = 0;
+    for (const Coefficients& k : all) {
+      largest = MaxFinite(MaxFinite(largest, k.entry),
+                          std::fabs(k.a) + std::fabs(k.b) + std::fabs(k.c) * heaviest);
+    }
+    const float unit = UnitFor(largest);
+    Factors factors{std::vector(all.size(), unit), std::vector(all.size(), unit)};
+    for (Coefficients& k : all) {
+      const float rounded = RoundTo(policy_.weight.dtype, k.entry / unit);
+      factors.residual.push_back(k.entry - rounded * unit);
+      factors.targets.push_back(k.target);
+      k = {k.top, k.a / unit, k.b / unit, k.c / unit, rounded, k.target};
+    }
+    return factors;
+  }
+
+  ScorerInputs in_;
+  BoundModel policy_;
+  std::optional<BoundModel> reference_;
+};
+
+}  // namespace
+
+std::unique_ptr<Scorer> MakeSoftmaxScorer(const ScorerInputs& inputs) {
+  return std::make_unique<SoftmaxScorer>(inputs);
+}
+
+}  // namespace lossd

@@ -1,0 +1,69 @@
+// Kahneman-Tversky optimisation: each sequence is judged alone.
+
+#include "server/losses/registry.h"
+#include "server/losses/sequences.h"
+
+namespace lossd {
+namespace {
+
+class Kto : public SequenceLoss {
+ public:
+  static void Check(const v1::KtoOptions& /*options*/, Warnings& /*warnings*/) {}
+
+  Kto(const v1::KtoOptions& options, Inputs& inputs)
+      : SequenceLoss({options.ignore_index(), options.beta(), options.average_log_prob(),
+                      options.use_ref_model()},
+                     inputs),
+        chosen_(inputs.Numbers("preference_labels", {{sequences()}})) {
+    if (inputs.Has("kl")) kl_ = inputs.Spread("kl", {sequences()}, {{}, {1}, {sequences()}});
+    for (int64_t sequence = 0; sequence < sequences(); ++sequence) {
+      AddSequence(sequence);
+      task_.group_ends.push_back(task_.rows());
+    }
+  }
+
+  TensorMap Outputs(const Scores& scores) const override {
+    std::map<std::string, double> sums = {{"loss", 0}};
+    for (const bool chosen : {true, false}) {
+      const std::string side = chosen ? "chosen_" : "rejected_";
+      double& logps = sums[side + "logps_sum"];
+      double& logits = sums[side + "logits_sum"];
+      double& rewards = sums[side + "rewards_sum"];
+      for (int64_t sequence = 0; sequence < sequences(); ++sequence) {
+        if ((chosen_[sequence] != 0) != chosen) continue;
+        const double score = Score(scores.policy, sequence);
+        logps += score;
+        logits += scores.logit_sums[sequence];
+        rewards += Reward(score, scores, sequence).value;
+        sums["loss"] += Term(score, scores, sequence).value;
+      }
+    }
+    TensorMap outputs;
+    for (const auto& [name, sum] : sums) outputs[name] = Scalar(sum);
+    return outputs;
+  }
+
+  void Differentiate(const std::string& /*output*/, RowRange rows, const Scores& scores,
+                     std::span<Seed> seeds) const override {
+    for (int64_t sequence = 0; sequence < sequences(); ++sequence) {
+      if (!Holds(rows, sequence)) continue;
+      const Dual score(Score(scores.policy, sequence), 1, 0);
+      SeedSequence(sequence, Term(score, scores, sequence).first, 0, seeds);
+    }
+  }
+
+ private:
+  Dual Term(Dual score, const Scores& scores, int64_t sequence) const {
+    const Dual x = Reward(score, scores, sequence) - settings_.beta * kl_[sequence];
+    return Sigmoid(chosen_[sequence] != 0 ? -x : x) / sequences();
+  }
+
+  std::vector<double> chosen_;
+  Broadcast kl_;
+};
+
+}  // namespace
+
+const LossKind kinds::kKto = KindOf<Kto, &v1::Loss::kto>();
+
+}  // namespace lossd

@@ -1,0 +1,122 @@
+// A loss is a formula over per-row statistics, in double precision on the host.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "kernels/rows/distil.h"
+#include "kernels/rows/pairwise.h"
+#include "kernels/tensor.h"
+
+namespace lossd {
+
+// Hidden states and a head, by the names of their inputs. A loss on given matrices has no head.
+struct Model {
+  std::string hidden;
+  std::string weight = {};
+  std::string bias = {};  // empty if there is none
+  int64_t vocab = 0;
+  Transform transform = {};
+
+  // The input that goes with packed hidden states when Task::logit_sums is set.
+  std::string sums() const { return hidden + "_sums"; }
+};
+
+// What the engine must compute for a loss.
+struct Task {
+  enum class Kind {
+    kSoftmax,   // RowStats of `model`, and of the reference `other` if there is one
+    kDistil,    // DistilStats of `model` against the teacher `other`
+    kLogits,    // RowStats of the logits `model.hidden`
+    kPairwise,  // row sums of the terms of `model.hidden` and `other->hidden`
+  };
+  Kind kind = Kind::kSoftmax;
+  Model model;
+  std::optional<Model> other;
+
+  // The hidden states' shape without its last dimension. A position is a flat index into it.
+  Shape shape;
+  // One entry for each row to score. A position with two targets has two rows, side by side.
+  std::vector<int32_t> positions;
+  std::vector<int32_t> targets;
+  // Where each group of rows ends whose seeds depend on each other. Empty if none do.
+  std::vector<int64_t> group_ends;
+
+  // The outputs that have a gradient, with their shapes.
+  std::map<std::string, Shape> differentiable = {{"loss", {}}};
+
+  bool extras = false;      // RowStats::argmax and logit_sum are read
+  bool smooths = false;     // Seed::logit_sum is used
+  bool logit_sums = false;  // Scores::logit_sums is read
+  std::vector<float> class_weights;
+  Distillation distillation;
+  Pairwise pairwise{};
+
+  int64_t rows() const { return static_cast<int64_t>(positions.size()); }
+  bool reduced() const {
+    return differentiable.contains("loss") && differentiable.at("loss").empty();
+  }
+  std::vector<const Model*> models() const {
+    return other ? std::vector{&model, &*other} : std::vector{&model};
+  }
+  // In ascending order, each once.
+  std::vector<int32_t> LivePositions() const;
+};
+
+// What the engine found, by row.
+struct Scores {
+  std::vector<RowStats> policy;
+  std::vector<RowStats> reference;
+  std::vector<DistilStats> distil;
+  std::vector<float> sums;
+  // By sequence: the sum of all its T * V logits, masked positions included.
+  std::vector<double> logit_sums;
+};
+
+struct RowRange {
+  int64_t begin;
+  int64_t end;
+  int64_t size() const { return end - begin; }
+};
+
+class Loss {
+ public:
+  virtual ~Loss() = default;
+
+  const Task& task() const { return task_; }
+
+  virtual TensorMap Outputs(const Scores& scores) const = 0;
+
+  // Sets seeds[row], which starts as zeros, to the derivative of `output` for each row in `rows`:
+  // of the scalar, or of the element at the row's position. `rows` holds whole groups, and only
+  // their scores are ready. For kLogits and kPairwise no score is.
+  virtual void Differentiate(const std::string& output, RowRange rows, const Scores& scores,
+                             std::span<Seed> seeds) const = 0;
+
+ protected:
+  // A tensor shaped like the positions: value(row) at each row's position, `fill` elsewhere.
+  template <class Value>
+  Tensor PerPosition(Value value, DType dtype = DType::kF32, double fill = 0) const {
+    std::vector<double> values(Elements(task_.shape), fill);
+    for (int64_t row = 0; row < task_.rows(); ++row) values[task_.positions[row]] = value(row);
+    return HostTensor(dtype, task_.shape, values);
+  }
+
+  template <class Value>
+  double SumOverRows(Value value) const {
+    double sum = 0;
+    for (int64_t row = 0; row < task_.rows(); ++row) sum += value(row);
+    return sum;
+  }
+
+  Task task_;
+};
+
+// A count used as a divisor.
+inline double AtLeastOne(double count) { return count < 1 ? 1 : count; }
+
+}  // namespace lossd

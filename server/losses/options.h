@@ -1,0 +1,29 @@
+// Checks on a loss's options.
+#pragma once
+
+#include <google/protobuf/message.h>
+
+#include <optional>
+
+#include "server/losses/inputs.h"
+
+namespace lossd {
+
+// Refuses, at any depth, unknown fields or enum values and numbers that are NaN.
+void RefuseMalformed(const google::protobuf::Message& message);
+
+// An enum value as Python spells it: in lower case.
+std::string Spelling(std::string name);
+
+void RequirePositive(const char* name, double value);
+void RequireFraction(const char* name, double value);  // in [0, 1]
+
+// Warns of those `fields` that are set to something other than their default.
+void WarnUnread(const google::protobuf::Message& options, const std::vector<std::string>& fields,
+                const std::string& reason, Warnings& warnings);
+
+// The transform from the options `temperature`, `<prefix>logit_scale` and `<prefix>softcap`, as
+// far as the message has them. Refuses values out of range.
+Transform TransformOf(const google::protobuf::Message& options, const std::string& prefix = "");
+
+}  // namespace lossd

@@ -1,0 +1,63 @@
+#include "server/losses/registry.h"
+
+#include "kernels/fail.h"
+#include "server/losses/options.h"
+
+namespace lossd {
+namespace {
+
+const LossKind& Find(const v1::Loss& options) {
+  static const std::map<v1::Loss::KindCase, const LossKind*> table = {
+      {v1::Loss::kLogprobs, &kinds::kLogprobs},
+      {v1::Loss::kGrpo, &kinds::kGrpo},
+      {v1::Loss::kDpo, &kinds::kDpo},
+      {v1::Loss::kCpo, &kinds::kCpo},
+      {v1::Loss::kSimpo, &kinds::kSimpo},
+      {v1::Loss::kOrpo, &kinds::kOrpo},
+      {v1::Loss::kKto, &kinds::kKto},
+      {v1::Loss::kLinearCrossEntropy, &kinds::kLinearCrossEntropy},
+      {v1::Loss::kDistilJsd, &kinds::kDistilJsd},
+      {v1::Loss::kDistilCosine, &kinds::kDistilCosine},
+      {v1::Loss::kLinearJsd, &kinds::kLinearJsd},
+      {v1::Loss::kDivergence, &kinds::kDivergence},
+      {v1::Loss::kCrossEntropy, &kinds::kCrossEntropy},
+      {v1::Loss::kKlDiv, &kinds::kKlDiv},
+      {v1::Loss::kJsd, &kinds::kJsd},
+      {v1::Loss::kTvd, &kinds::kTvd},
+  };
+  const auto found = table.find(options.kind_case());
+  if (found == table.end()) Refuse("loss: got nothing, want one kind of loss, such as grpo");
+  return *found->second;
+}
+
+// Packed hidden states must hold exactly the live rows.
+void CheckPacking(const Task& task, const TensorMap& tensors) {
+  for (const Model* model : task.models()) {
+    const std::string& name = model->hidden;
+    const Tensor& tensor = tensors.at(name);
+    if (!tensor.packed_rows) continue;
+    if (const int64_t live = std::ssize(task.LivePositions()); *tensor.packed_rows != live) {
+      Refuse("{}.packed_rows: got {}, want the {} live positions", name, *tensor.packed_rows, live);
+    }
+  }
+}
+
+}  // namespace
+
+Warnings CheckOptions(const v1::Loss& options) {
+  RefuseMalformed(options);
+  Warnings warnings;
+  Find(options).check(options, warnings);
+  return warnings;
+}
+
+CheckedLoss MakeLoss(const v1::Loss& options, const TensorMap& tensors, Backend& backend) {
+  Warnings warnings = CheckOptions(options);
+  Inputs inputs(tensors, backend, warnings);
+  std::unique_ptr<Loss> loss = Find(options).make(options, inputs);
+  inputs.RefuseUnknown();
+  CheckPacking(loss->task(), tensors);
+  return {std::move(loss), std::move(warnings), inputs.skipped()};
+}
+
+}  // namespace lossd

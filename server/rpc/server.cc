@@ -1,0 +1,152 @@
+#include "server/rpc/server.h"
+
+#include <arpa/inet.h>
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/grpcpp.h>
+#include <spdlog/spdlog.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <charconv>
+#include <cstring>
+
+#include "kernels/fail.h"
+#include "server/engine/size.h"
+#include "server/rpc/service.h"
+
+namespace lossd {
+namespace {
+
+constexpr std::string_view kUnix = "unix:";
+
+std::optional<int> WholeNumber(std::string_view text) {
+  int value = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
+  if (error != std::errc() || end != text.end() || value < 0) return std::nullopt;
+  return value;
+}
+
+// The part before the port.
+std::string CheckedHost(const ServerOptions& options) {
+  const size_t colon = options.listen.rfind(':');
+  const auto port =
+      colon == std::string::npos ? std::nullopt : WholeNumber(options.listen.substr(colon + 1));
+  if (!port || *port > 65535 || colon == 0) {
+    Refuse("--listen: got '{}', want HOST:PORT or unix:PATH", options.listen);
+  }
+  std::string host = options.listen.substr(0, colon);
+  in_addr ip{};
+  const bool loopback =
+      host == "localhost" || host == "[::1]" ||
+      (inet_pton(AF_INET, host.c_str(), &ip) == 1 && ntohl(ip.s_addr) >> 24 == 127);
+  if (!loopback && !options.insecure) {
+    Refuse(
+        "--listen: got '{}', which other hosts could use without authentication; add --insecure "
+        "if the network is trusted",
+        options.listen);
+  }
+  return host;
+}
+
+int64_t WorkspaceFor(const ServerOptions& options) {
+  if (options.workspace_bytes) return *options.workspace_bytes;
+  const int64_t half = OpenBackend({options.device})->info().memory_bytes / 2;
+  return options.device.is_cpu() ? std::min(half, kDefaultWorkspace) : half;
+}
+
+void Configure(grpc::ServerBuilder& builder) {
+  // A second server must fail to start, not take half the calls.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.SetMaxReceiveMessageSize(wire::kMaxMessageBytes);
+  // Clients ping during long calls, which by default would get them dropped.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 500);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  // Frees the lease of a client whose host has vanished.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 60'000);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+}
+
+}  // namespace
+
+// gRPC unlinks a Unix socket before it binds, even one that a live server is using.
+class Server::SocketLock {
+ public:
+  explicit SocketLock(const std::string& address) {
+    std::string path = address.substr(kUnix.size());
+    if (path.starts_with("//")) path.erase(0, 2);
+    if (path.empty()) Refuse("--listen: got '{}', want a path after unix:", address);
+    file_ = open((path + ".lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    if (file_ >= 0 && flock(file_, LOCK_EX | LOCK_NB) == 0) return;
+    const std::string cause = file_ < 0 ? std::strerror(errno) : "another server is using it";
+    if (file_ >= 0) close(file_);
+    Fail(Code::kUnavailable, "cannot listen on {}: {}", address, cause);
+  }
+  SocketLock(const SocketLock&) = delete;
+  SocketLock& operator=(const SocketLock&) = delete;
+  ~SocketLock() { close(file_); }
+
+ private:
+  int file_;
+};
+
+Device ParseDevice(const std::string& text) {
+  if (text == "cpu") return {};
+  if (text == "cuda") return {0};
+  if (text == "auto") {
+    const std::string problem = CudaProblem();
+    if (problem.empty()) return {0};
+    spdlog::info("using the CPU: {}", problem);
+    return {};
+  }
+  const auto index = text.starts_with("cuda:") ? WholeNumber(text.substr(5)) : std::nullopt;
+  if (!index) Refuse("--device: got '{}', want one device: auto, cpu or cuda:N", text);
+  return {*index};
+}
+
+Server::Server(const ServerOptions& options) : address_(options.listen) {
+  std::string host;
+  if (address_.starts_with(kUnix)) {
+    lock_ = std::make_unique<SocketLock>(address_);
+  } else {
+    host = CheckedHost(options);
+  }
+  service_ = std::make_unique<Service>(options.device, WorkspaceFor(options),
+                                       [this, on_fatal = options.on_fatal] {
+                                         server_->GetHealthCheckService()->Shutdown();
+                                         on_fatal();
+                                       });
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  grpc::ServerBuilder builder;
+  Configure(builder);
+  int port = 0;
+  builder.AddListeningPort(address_, grpc::InsecureServerCredentials(), &port);
+  builder.RegisterService(service_.get());
+  server_ = builder.BuildAndStart();
+  if (!server_) {
+    Fail(Code::kUnavailable, "cannot listen on {}: it is in use, or not an address of this host",
+         address_);
+  }
+  server_->GetHealthCheckService()->SetServingStatus(v1::Lossd::service_full_name(), true);
+  if (!host.empty()) address_ = fmt::format("{}:{}", host, port);
+
+  const v1::StatusResponse status = service_->Describe();
+  spdlog::info("lossd {} on {} ({}), kernels {}, workspace {}", status.version(), status.device(),
+               status.device_model(), fmt::join(status.kernels(), ", "),
+               FormatSize(status.workspace_bytes()));
+  spdlog::info("listening on {}", address_);
+}
+
+Server::~Server() {
+  using std::chrono::system_clock;
+  server_->GetHealthCheckService()->Shutdown();
+  // Lease streams never end by themselves, so gRPC's own wait would always run to its deadline.
+  service_->Drain(system_clock::now() + std::chrono::seconds(10));
+  server_->Shutdown(system_clock::now() + std::chrono::milliseconds(100));
+}
+
+}  // namespace lossd

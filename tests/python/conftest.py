@@ -1,0 +1,72 @@
+"""One suite for every device: a test that takes `device` runs on the CPU and on the GPU."""
+
+import contextlib
+
+import pytest
+import torch
+
+import lossd
+from servers import Server, wait_until
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _no_settings(monkeypatch):
+    monkeypatch.delenv("LOSSD_ADDRESS", raising=False)
+    monkeypatch.delenv("LOSSD_WORKSPACE", raising=False)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=needs_gpu)])
+def gpu(request):
+    return request.param
+
+
+@pytest.fixture
+def hopper(gpu):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    return gpu
+
+
+@pytest.fixture(scope="session")
+def shared_server():
+    """Gives the session's server for a device, which must survive all tests."""
+    with contextlib.ExitStack() as stack:
+        servers = {}
+
+        def get(device):
+            if device not in servers:
+                servers[device] = stack.enter_context(Server(device=device))
+            return servers[device]
+
+        yield get
+        assert [server.stop() for server in servers.values()] == [0] * len(servers)
+
+
+@pytest.fixture
+def client(shared_server, device):
+    with lossd.connect(shared_server(device).address) as connected:
+        yield connected
+
+
+@pytest.fixture(params=["local", "server"])
+def route(request, device):
+    """Runs a test in this process and through a server. Gives the client, or None."""
+    return request.getfixturevalue("client") if request.param == "server" else None
+
+
+@pytest.fixture
+def own_client(device):
+    """A client of a new server, for tests that count what it holds."""
+    with Server(device=device) as server, lossd.connect(server.address) as connected:
+        connected.server = server
+        connected.wait_for = lambda **want: wait_until(
+            lambda: want.items() <= connected.status().items()
+        )
+        yield connected
