@@ -14,12 +14,14 @@ class DeviceArray {
  public:
   DeviceArray() = default;
   DeviceArray(Backend& backend, int64_t size) : buffer_(backend.Allocate(size * sizeof(T))) {}
-  // An empty vector gives a null array, which kernels read as "absent".
-  DeviceArray(Backend& backend, const std::vector<T>& values) {
+  // No values give a null array, which kernels read as "absent".
+  DeviceArray(Backend& backend, std::span<const T> values) {
     if (values.empty()) return;
-    buffer_ = backend.Allocate(values.size() * sizeof(T));
-    backend.Upload(data(), values.data(), values.size() * sizeof(T));
+    buffer_ = backend.Allocate(values.size_bytes());
+    backend.Upload(data(), values.data(), values.size_bytes());
   }
+  DeviceArray(Backend& backend, const std::vector<T>& values)
+      : DeviceArray(backend, std::span(values)) {}
 
   T* data() const { return buffer_ ? static_cast<T*>(buffer_->data()) : nullptr; }
   T* from(int64_t first) const { return buffer_ ? data() + first : nullptr; }

@@ -11,12 +11,14 @@
 #include "kernels/rows/distil.h"
 #include "kernels/rows/gradient.h"
 #include "kernels/rows/pairwise.h"
+#include "kernels/rows/refine.h"
 #include "kernels/rows/score.h"
 
 namespace lossd {
 
-using RowKernel = std::variant<CombineRows, ScoreLogits, DifferentiateLogits, SetTargets,
-                               RescaleKept, CrossEntropyRows, PairwiseRows, DistilRows, DistilTile>;
+using RowKernel =
+    std::variant<CombineRows, ScoreLogits, RefineRows, DifferentiateLogits, SetTargets, RescaleKept,
+                 CrossEntropyRows, PairwiseRows, DistilRows, DistilTile>;
 
 // out = scale * op(a) * op(b), plus out itself with `accumulate`. Sums are fp32.
 // a and b share a type. out has that type or fp32, and fp32 if it accumulates.
@@ -74,6 +76,8 @@ class Backend {
   virtual DeviceInfo info() const = 0;
   // The BLAS behind Multiply.
   virtual const char* name() const = 0;
+  // Whether products of this type round their running sums toward zero. See RefineRows.
+  virtual bool Truncates(DType dtype) const = 0;
   // Null if the device has none.
   virtual FusedKernels* fused() { return nullptr; }
 

@@ -13,9 +13,10 @@ struct MixtureRatios {
 
   LOSSD_HD MixtureRatios(float log_p, float log_q, float beta) {
     const float gap = log_p - log_q;
-    const float smaller = gap < 0 ? beta : 1 - beta;  // the smaller probability's share of m
-    const float larger = gap < 0 ? 1 - beta : beta;
-    const float mixture = gap == 0 ? 0 : FastLog(larger + smaller * FastExp(-fabsf(gap)));
+    const float smaller = FastExp(-fabsf(gap));  // over the larger probability
+    const float mixture = FastLog(gap < 0   ? beta * smaller + (1 - beta)
+                                  : gap > 0 ? (1 - beta) * smaller + beta
+                                            : smaller);
     of_p = fminf(gap, 0.0f) - mixture;
     of_q = fminf(-gap, 0.0f) - mixture;
   }

@@ -47,6 +47,12 @@ struct Matrix {
 
   LOSSD_HD explicit operator bool() const { return data != nullptr; }
 
+  // Whether it is absent, or of this type with rows of whole 16-byte-aligned packs.
+  bool InWholePacksOf(DType type) const {
+    return data == nullptr || (dtype == type && cols % kPack == 0 && stride % kPack == 0 &&
+                               reinterpret_cast<uintptr_t>(data) % 16 == 0);
+  }
+
   LOSSD_HD Matrix Rows(int64_t first, int64_t count) const {
     return data != nullptr ? Matrix{At(first * stride), dtype, count, cols, stride} : Matrix{};
   }
@@ -54,7 +60,8 @@ struct Matrix {
     return data != nullptr ? Matrix{At(first), dtype, rows, count, stride} : Matrix{};
   }
   LOSSD_HD Row operator[](int64_t row) const {
-    return data != nullptr ? Row{At(row * stride), dtype, static_cast<int>(cols)} : Row{};
+    const bool present = data != nullptr;
+    return {present ? At(row * stride) : nullptr, dtype, present ? static_cast<int>(cols) : 0};
   }
   LOSSD_HD void* At(int64_t element) const {
     return static_cast<char*>(data) + element * (dtype == DType::kF32 ? 4 : 2);

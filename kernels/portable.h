@@ -29,10 +29,12 @@ LOSSD_HD float FastExp(float x) {
 #endif
 }
 
-// ln x with an absolute error of about 2^-21 near 1 and 3 ulp elsewhere.
+// ln x with an absolute error of about 2^-21 near 1 and 3 ulp elsewhere. x is not subnormal.
 LOSSD_HD float FastLog(float x) {
 #ifdef __CUDA_ARCH__
-  return __logf(x);
+  float y;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y * 0.6931471805599453f;
 #else
   return std::log(x);
 #endif

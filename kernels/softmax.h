@@ -12,7 +12,14 @@ inline constexpr float kLowest = -1e29f;
 inline constexpr int32_t kNoColumn = 0x7fffffff;
 
 // Keeps NaN, which fmaxf would drop.
-LOSSD_HD float ClampMasked(float x) { return x < kMasked ? kMasked : x; }
+LOSSD_HD float ClampMasked(float x) {
+#ifdef __CUDA_ARCH__
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(kMasked));
+  return x;
+#else
+  return x < kMasked ? kMasked : x;
+#endif
+}
 
 // Scale, softcap and temperature, in that order, applied to a logit that includes its bias.
 struct Transform {
@@ -27,6 +34,7 @@ struct Transform {
   }
 
   LOSSD_HD bool capped() const { return cap != 0; }
+  LOSSD_HD bool identity() const { return !capped() && inner == 1; }
 
   // The derivative is gain() * Slope(z).
   LOSSD_HD float gain() const { return capped() ? inner * cap : inner; }
@@ -52,12 +60,12 @@ struct Transform {
 // 1 - p(target) exact however confident the row is.
 struct alignas(16) Partial {
   float max = kLowest;
-  float sum = 0;        // of e^d, where d = z - max
-  float moment = 0;     // of d * e^d
-  float square = 0;     // of e^2d
-  float logit_sum = 0;  // of class_weight * z, target included
-  float target = 0;     // z of the target, or 0 if it is not among these columns
-  int32_t argmax = kNoColumn;
+  float sum = 0;               // of e^d, where d = z - max
+  float moment = 0;            // of d * e^d
+  float square = 0;            // of e^2d
+  float logit_sum = 0;         // of class_weight * z, target included
+  float target = 0;            // z of the target, or 0 if it is not among these columns
+  int32_t argmax = kNoColumn;  // where `max` is, if that was tracked; the lowest on a tie
 
   // Restates the sums for a larger maximum.
   LOSSD_HD void Raise(float new_max) {
@@ -94,29 +102,36 @@ struct alignas(16) Partial {
 
 // What scoring learns about a row. z is the transformed logit and p its softmax.
 struct RowStats {
-  float logp;       // ln p(target)
-  float rest;       // 1 - p(target)
-  float top;        // the largest z
-  float top_prob;   // its p
-  float log_total;  // log-sum-exp less `top`
+  float logp;  // ln p(target)
+  float rest;  // 1 - p(target)
+  float target_logit;
+  float rival_logit;  // the largest z but the target's
+  int32_t rival;      // its column: see LogitOptions::track_from
+  float top_prob;     // p = top_prob * e^(z - top), off the target
+  float log_total;    // log-sum-exp less top()
   float entropy;
-  float log_sum_sq;    // ln of the sum of p^2
-  float logit_sum;     // sum of class_weight * z; only with `extras`
-  int32_t argmax;      // lowest column on a tie; only with `extras`
-  float target_slope;  // Transform::Slope at the target
-  float kept_scale;    // e^(z - top) * slope = kept_scale * the kept matrix, off the target
+  float log_sum_sq;  // ln of the sum of p^2
+  float logit_sum;   // sum of class_weight * z; only with `extras`
+  float kept_scale;  // e^(z - top) * slope = kept_scale * the kept matrix, off the target
 
-  LOSSD_HD double lse() const { return static_cast<double>(top) + log_total; }
+  LOSSD_HD float top() const { return rival_logit > target_logit ? rival_logit : target_logit; }
+  double lse() const { return static_cast<double>(top()) + log_total; }
+  // The lowest column on a tie. Only with `extras`.
+  int32_t argmax(int32_t target) const {
+    const bool beaten =
+        rival_logit > target_logit || (rival_logit == target_logit && rival < target);
+    return beaten ? rival : target;
+  }
 };
 
 // `all` covers the whole row. Leaves kept_scale to the caller.
-LOSSD_HD RowStats Finish(Partial all, int32_t target, const Transform& transform) {
+LOSSD_HD RowStats Finish(Partial all) {
   RowStats stats{};
-  const bool target_wins = all.target > all.max || (all.target == all.max && target < all.argmax);
-  stats.argmax = target_wins ? target : all.argmax;
-  stats.top = fmaxf(all.max, all.target);
-  all.Raise(stats.top);
-  const float gap = all.target - stats.top;
+  stats.target_logit = all.target;
+  stats.rival_logit = all.max;
+  stats.rival = all.argmax;
+  all.Raise(stats.top());
+  const float gap = all.target - stats.top();
   const float own = expf(gap);
   const float total = all.sum + own;
   stats.log_total = gap == 0 ? log1pf(all.sum) : logf(total);
@@ -126,7 +141,6 @@ LOSSD_HD RowStats Finish(Partial all, int32_t target, const Transform& transform
   stats.entropy = stats.log_total - (all.moment + own * gap) / total;
   stats.log_sum_sq = logf(all.square + own * own) - 2 * stats.log_total;
   stats.logit_sum = all.logit_sum;
-  stats.target_slope = transform.Slope(all.target);
   return stats;
 }
 
@@ -143,12 +157,14 @@ struct Seed {
     return logp == 0 && lse == 0 && lse_square == 0 && entropy == 0 && logit_sum == 0 && value == 0;
   }
   void AddScaled(const Seed& other, float factor) {
-    logp += factor * other.logp;
-    lse += factor * other.lse;
-    lse_square += factor * other.lse_square;
-    entropy += factor * other.entropy;
-    logit_sum += factor * other.logit_sum;
-    value += factor * other.value;
+    // A statistic that the loss does not read stays unread even if `factor` has overflowed.
+    const auto scaled = [factor](float x) { return x == 0 ? 0 : factor * x; };
+    logp += scaled(other.logp);
+    lse += scaled(other.lse);
+    lse_square += scaled(other.lse_square);
+    entropy += scaled(other.entropy);
+    logit_sum += scaled(other.logit_sum);
+    value += scaled(other.value);
   }
 };
 
@@ -167,17 +183,17 @@ struct Coefficients {
 LOSSD_HD Coefficients Differentiate(const RowStats& stats, const Seed& seed, int32_t target,
                                     float target_weight, const Transform& transform) {
   const float gain = transform.gain();
-  const float of_lse = seed.lse + 2 * seed.lse_square * (stats.top + stats.log_total);
+  const float of_lse = seed.lse + 2 * seed.lse_square * (stats.top() + stats.log_total);
   float entry = seed.logp * stats.rest + seed.logit_sum * target_weight;
   if (of_lse != 0 || seed.entropy != 0) {
     entry += expf(stats.logp) * (of_lse - seed.entropy * (stats.logp + stats.entropy));
   }
   const float of_p = of_lse - seed.logp - seed.entropy * (stats.entropy - stats.log_total);
-  return {stats.top,
+  return {stats.top(),
           gain * stats.top_prob * of_p,
           -gain * stats.top_prob * seed.entropy,
           gain * seed.logit_sum,
-          gain * stats.target_slope * entry,
+          gain * transform.Slope(stats.target_logit) * entry,
           target};
 }
 

@@ -12,6 +12,7 @@ class CpuBackend : public Backend {
   Device device() const override { return {}; }
   DeviceInfo info() const override;
   const char* name() const override { return "onednn"; }
+  bool Truncates(DType /*dtype*/) const override { return false; }
 
   Buffer Allocate(int64_t bytes) override;
   void Trim() override;

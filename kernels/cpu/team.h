@@ -8,6 +8,8 @@
 namespace lossd::cpu {
 
 struct Team {
+  static constexpr bool kWholePacks = false;
+
   static bool leader() { return true; }
 
   static Pack Load(const Row& row, int first) {

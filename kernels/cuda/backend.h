@@ -14,6 +14,7 @@ class CudaBackend : public Backend {
   Device device() const override { return {gpu_.index}; }
   DeviceInfo info() const override;
   const char* name() const override { return "cublas"; }
+  bool Truncates(DType dtype) const override { return dtype != DType::kF32; }
   FusedKernels* fused() override { return fused_.get(); }
 
   Buffer Allocate(int64_t bytes) override;

@@ -11,14 +11,18 @@ struct RawPack {
   uint4 high = {};
 };
 
+// kWhole is the caller's promise that the row consists of whole, aligned packs.
+template <bool kWhole>
 __device__ __forceinline__ bool IsWholeAndAligned(const Row& row, int first) {
+  if (kWhole) return true;
   return first + kPack <= row.cols && reinterpret_cast<uintptr_t>(row.data) % 16 == 0;
 }
 
+template <bool kWhole = false>
 __device__ __forceinline__ RawPack Fetch(const Row& row, int first) {
   RawPack raw;
   if (first >= row.cols) return raw;
-  const bool whole = IsWholeAndAligned(row, first);
+  const bool whole = IsWholeAndAligned<kWhole>(row, first);
   if (row.dtype == DType::kF32) {
     const uint32_t* words = static_cast<const uint32_t*>(row.data) + first;
     const auto at = [&](int i) { return first + i < row.cols ? words[i] : 0u; };
@@ -58,8 +62,9 @@ __device__ __forceinline__ uint32_t TwoBf16(float low, float high) {
 }
 
 // Streams past the cache, which is better spent on rows that will be read again.
+template <bool kWhole>
 __device__ __forceinline__ void StorePack(const Row& row, int first, const Pack& pack) {
-  if (!IsWholeAndAligned(row, first)) {
+  if (!IsWholeAndAligned<kWhole>(row, first)) {
 #pragma unroll
     for (int i = 0; i < kPack; ++i) row.Set(first + i, pack[i]);
   } else if (row.dtype == DType::kF32) {

@@ -14,11 +14,15 @@ template <class Kernel>
 constexpr int kBlocksPerSm =
     std::is_same_v<Kernel, DistilRows> || std::is_same_v<Kernel, DistilTile> ? 1 : 2;
 
-template <class Kernel>
-__global__ void __launch_bounds__(kMaxThreads, kBlocksPerSm<Kernel>)
+template <class Kernel, bool kUsual>
+__global__ void __launch_bounds__(kMaxThreads, kUsual ? 2 : kBlocksPerSm<Kernel>)
     RunRows(const __grid_constant__ Kernel kernel, int team_blocks, bool prefetch) {
-  Team team(team_blocks, prefetch);
-  kernel(team, blockIdx.x / team_blocks);
+  Team<kUsual> team(team_blocks, prefetch);
+  if constexpr (kUsual) {
+    kernel.AsUsual()(team, blockIdx.x / team_blocks);
+  } else {
+    kernel(team, blockIdx.x / team_blocks);
+  }
 }
 
 template <class Kernel>
@@ -38,7 +42,11 @@ void Launch(const Kernel& kernel, const Gpu& gpu, cudaStream_t stream) {
   config.stream = stream;
   config.attrs = &cluster;
   config.numAttrs = team_blocks > 1 ? 1 : 0;
-  Check(cudaLaunchKernelEx(&config, RunRows<Kernel>, kernel, team_blocks,
+  auto* function = RunRows<Kernel, false>;
+  if constexpr (requires { kernel.usual(); }) {
+    if (kernel.usual()) function = RunRows<Kernel, true>;
+  }
+  Check(cudaLaunchKernelEx(&config, function, kernel, team_blocks,
                            Kernel::kPasses > 1 && Tune("T_PREFETCH", 1)),
         "launching a row kernel");
 }

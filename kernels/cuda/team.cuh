@@ -11,8 +11,11 @@ namespace lossd::cuda {
 inline constexpr int kMaxTeamBlocks = 8;
 
 // A team serves one row, so each Reduce runs once and its shared memory is never reused.
+template <bool kWhole>
 class Team {
  public:
+  static constexpr bool kWholePacks = kWhole;
+
   // With `prefetch`, the first pass asks L2 for the whole row at once.
   __device__ Team(int blocks, bool prefetch)
       : blocks_(blocks), block_(blockIdx.x % blocks), prefetch_(prefetch) {
@@ -23,10 +26,10 @@ class Team {
   __device__ bool leader() const { return rank() == 0; }
 
   __device__ static Pack Load(const Row& row, int first) {
-    return row.data != nullptr ? Decode(Fetch(row, first), row.dtype) : Pack{};
+    return row.data != nullptr ? Decode(Fetch<kWhole>(row, first), row.dtype) : Pack{};
   }
   __device__ static void Store(const Row& row, int first, const Pack& pack) {
-    StorePack(row, first, pack);
+    StorePack<kWhole>(row, first, pack);
   }
 
   template <class Function>
@@ -38,14 +41,14 @@ class Team {
     }
     const int step = size() * kPack;
     int first = rank() * kPack;
-    RawPack next_a = Fetch(a, first);
-    RawPack next_b = Fetch(b, first);
+    RawPack next_a = Fetch<kWhole>(a, first);
+    RawPack next_b = Fetch<kWhole>(b, first);
 #pragma unroll 1
     for (; first < width; first += step) {
       Pack x = Decode(next_a, a.dtype);
       Pack y = Decode(next_b, b.dtype);
-      next_a = Fetch(a, first + step);
-      next_b = Fetch(b, first + step);
+      next_a = Fetch<kWhole>(a, first + step);
+      next_b = Fetch<kWhole>(b, first + step);
       function(first, x, y);
     }
   }

@@ -72,13 +72,13 @@ struct DistilPair {
   template <class Team>
   LOSSD_HD Pack ToLogits(Team& team, int first, Pack& s, Pack& t) const {
     Pack raw = s;
-    lossd::ToLogits(raw, team.Load(student_options.bias[0], first), Transform{});
+    student_options.AddBias(raw, team.Load(student_options.bias[0], first));
     s = raw;
     student_options.transform.Apply(s.values);
-    lossd::ToLogits(t, team.Load(teacher_options.bias[0], first), teacher_options.transform);
-    FillTail(raw, first, student.cols, kMasked);
-    FillTail(s, first, teacher.cols, kind.cosine ? 0 : kMasked);
-    FillTail(t, first, teacher.cols, kind.cosine ? 0 : kMasked);
+    teacher_options.ToLogits(t, team.Load(teacher_options.bias[0], first));
+    FillTail<Team>(raw, first, student.cols, kMasked);
+    FillTail<Team>(s, first, teacher.cols, kind.cosine ? 0 : kMasked);
+    FillTail<Team>(t, first, teacher.cols, kind.cosine ? 0 : kMasked);
     return raw;
   }
 
@@ -102,9 +102,8 @@ struct DistilPair {
         for (int i = 0; i < kPack; ++i) q[i] = FastExp(stats.raw.LogProb(raw[i]));
       }
       LOSSD_UNROLL
-      for (int i = 0; i < kPack; ++i) {
-        gradient[i] = soft * gradient[i] + hard * (first + i == target ? q[i] - 1 : q[i]);
-      }
+      for (int i = 0; i < kPack; ++i) gradient[i] = soft * gradient[i] + hard * q[i];
+      Exchange(gradient, first, target, Exchange(gradient, first, target, 0) - hard);
       team.Store(out, first, gradient);
     });
   }
@@ -152,6 +151,26 @@ struct DistilRows {
 
   int64_t rows() const { return pair.teacher.rows; }
   int64_t width() const { return pair.teacher.cols; }
+
+  // Jensen-Shannon of two bf16 heads of one vocabulary, with no bias and no softcap.
+  bool usual() const {
+    const auto simple = [](const LogitOptions& options) {
+      return !options.bias && !options.transform.capped();
+    };
+    return !pair.kind.cosine && simple(pair.student_options) && simple(pair.teacher_options) &&
+           pair.student.cols == pair.teacher.cols && pair.student.InWholePacksOf(DType::kF32) &&
+           pair.teacher.InWholePacksOf(DType::kF32) && kept.InWholePacksOf(DType::kBF16);
+  }
+  LOSSD_HD DistilRows AsUsual() const {
+    DistilRows known = *this;
+    known.pair.kind.cosine = false;
+    known.pair.student_options = {{}, {pair.student_options.transform.inner}};
+    known.pair.teacher_options = {{}, {pair.teacher_options.transform.inner}};
+    known.pair.student.dtype = known.pair.teacher.dtype = DType::kF32;
+    known.pair.student.cols = pair.teacher.cols;
+    known.kept.dtype = DType::kBF16;
+    return known;
+  }
 
   struct Norms {
     LogSum student;  // for the cosine, `sum` adds up squares instead

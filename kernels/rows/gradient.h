@@ -10,7 +10,7 @@ template <class Team>
 LOSSD_HD void DifferentiateRow(Team& team, const Row& products, const LogitOptions& options,
                                const Coefficients& k, const Row& out) {
   team.Visit(products.cols, products, options.bias[0], [&](int first, Pack& z, Pack& bias) {
-    ToLogits(z, bias, options.transform);
+    options.ToLogits(z, bias);
     Pack gradient;
     LOSSD_UNROLL
     for (int i = 0; i < kPack; ++i) {
@@ -107,6 +107,17 @@ struct CrossEntropyRows {
 
   int64_t rows() const { return logits.rows; }
   int64_t width() const { return logits.cols; }
+
+  bool usual() const {
+    return options.plain() && logits.InWholePacksOf(DType::kBF16) &&
+           gradient.InWholePacksOf(DType::kBF16);
+  }
+  LOSSD_HD CrossEntropyRows AsUsual() const {
+    CrossEntropyRows known = *this;
+    known.options = {};
+    known.logits.dtype = known.gradient.dtype = DType::kBF16;
+    return known;
+  }
 
   template <class Team>
   LOSSD_HD void operator()(Team& team, int64_t row) const {

@@ -1,6 +1,8 @@
 // Divergences that add up one term for each entry of two matrices.
 #pragma once
 
+#include <cfloat>
+
 #include "kernels/jensen_shannon.h"
 #include "kernels/rows/team.h"
 
@@ -27,7 +29,7 @@ struct Pairwise {
     switch (kind) {
       case Kind::kKl:
         return each([&](float& a, float& b) {
-          a = b == 0 ? 0 : b * (FastLog(fmaxf(b, parameter)) - a);
+          a = b == 0 ? 0 : b * (FastLog(fmaxf(b, fmaxf(parameter, FLT_MIN))) - a);
           b = -b;
         });
       case Kind::kLogKl:
@@ -88,7 +90,7 @@ struct PairwiseRows {
     const auto fold = [&](Sum& sum, int first, Pack& term, Pack& slope) {
       if (live) {
         divergence.Apply(term, slope);
-        FillTail(term, first, x.cols, 0);
+        FillTail<Team>(term, first, x.cols, 0);
         if (upstream) {
           const Pack factors = team.Load(upstream[row], first);
           LOSSD_UNROLL

@@ -11,9 +11,25 @@ struct LogitOptions {
   Transform transform;
   Matrix class_weights = {};  // [1, cols] fp32, or absent
   bool extras = false;        // whether logit_sum and argmax are needed
+  // Without `extras`, RowStats::rival is only found if its logit is at least this far from 0.
+  float track_from = INFINITY;
+
+  LOSSD_HD bool Tracks(float max) const { return extras || fabsf(max) >= track_from; }
+  LOSSD_HD bool plain() const { return !bias && transform.identity() && !class_weights && !extras; }
+
+  // `biases` is the matching pack of `bias`.
+  LOSSD_HD void AddBias(Pack& z, const Pack& biases) const {
+    LOSSD_UNROLL
+    for (int i = 0; i < kPack; ++i) z[i] = ClampMasked(bias ? z[i] + biases[i] : z[i]);
+  }
+  LOSSD_HD void ToLogits(Pack& z, const Pack& biases) const {
+    AddBias(z, biases);
+    transform.Apply(z.values);
+  }
 
   LogitOptions Cols(int64_t first, int64_t count) const {
-    return {bias.Cols(first, count), transform, class_weights.Cols(first, count), extras};
+    return {bias.Cols(first, count), transform, class_weights.Cols(first, count), extras,
+            track_from};
   }
 };
 
@@ -21,18 +37,19 @@ template <class Team>
 LOSSD_HD RowStats ScoreRow(Team& team, const Row& products, const LogitOptions& options,
                            int32_t target) {
   const auto fold = [&](Partial& sums, int first, Pack& z, Pack& bias) {
-    ToLogits(z, bias, options.transform);
+    options.ToLogits(z, bias);
     if (options.extras) {
-      FillTail(z, first, products.cols, 0);
+      FillTail<Team>(z, first, products.cols, 0);
       const Pack weights = LoadClassWeights(team, options.class_weights[0], first);
       LOSSD_UNROLL
       for (int i = 0; i < kPack; ++i) sums.logit_sum += weights[i] * z[i];
     }
-    FillTail(z, first, products.cols, kMasked);
+    FillTail<Team>(z, first, products.cols, kMasked);
     sums.target += Exchange(z, first, target, kMasked);
     if (const float max = MaxOf(z); max > sums.max) {
       sums.Raise(max);
-      if (options.extras) {
+      sums.argmax = kNoColumn;
+      if (options.Tracks(max)) {
         LOSSD_UNROLL
         for (int i = kPack - 1; i >= 0; --i) sums.argmax = z[i] == max ? first + i : sums.argmax;
       }
@@ -40,12 +57,10 @@ LOSSD_HD RowStats ScoreRow(Team& team, const Row& products, const LogitOptions& 
     LOSSD_UNROLL
     for (int i = 0; i < kPack; ++i) sums.Add(z[i]);
   };
-  return Finish(team.template Reduce<Partial>(products.cols, products, options.bias[0], fold),
-                target, options.transform);
+  return Finish(team.template Reduce<Partial>(products.cols, products, options.bias[0], fold));
 }
 
-// Scores whole rows, and keeps kHeadroom * p * slope if asked to. The kept matrix's
-// entry for the target is left for SetTargets.
+// Scores whole rows. If asked to, it keeps kHeadroom * p * slope, and 0 for the target.
 struct ScoreLogits {
   static constexpr int kPasses = 2;
 
@@ -60,17 +75,19 @@ struct ScoreLogits {
 
   template <class Team>
   LOSSD_HD void operator()(Team& team, int64_t row) const {
-    RowStats result = ScoreRow(team, products[row], options, targets[row]);
+    const int32_t target = targets[row];
+    RowStats result = ScoreRow(team, products[row], options, target);
     const float factor = kHeadroom * result.top_prob;
     result.kept_scale = 1 / factor;
     if (team.leader()) stats[row] = result;
     if (!kept) return;
     team.Visit(products.cols, products[row], options.bias[0], [&](int first, Pack& z, Pack& bias) {
-      ToLogits(z, bias, options.transform);
+      options.ToLogits(z, bias);
       LOSSD_UNROLL
       for (int i = 0; i < kPack; ++i) {
-        z[i] = factor * FastExp(z[i] - result.top) * options.transform.Slope(z[i]);
+        z[i] = factor * FastExp(z[i] - result.top()) * options.transform.Slope(z[i]);
       }
+      Exchange(z, first, target, 0);
       team.Store(kept[row], first, z);
     });
   }

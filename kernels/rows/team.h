@@ -14,6 +14,13 @@
 //                                       threads the S::Merge of their states, in a fixed order
 //   team.Load(row, first), team.Store(row, first, pack)
 //   team.leader()                       true in one thread
+//   Team::kWholePacks                   true if no row ends inside a pack
+//
+// A kernel whose speed is bound by instructions may also name its usual case, which a GPU compiles
+// apart with the options folded away:
+//
+//   bool usual() const;                 includes that all its matrices are in whole, aligned packs
+//   Kernel AsUsual() const;             the same arguments, with what usual() tested as constants
 //
 // A pack goes to the same thread in every pass, so a kernel may overwrite its input.
 #pragma once
@@ -23,18 +30,13 @@
 
 namespace lossd {
 
-// Turns a pack of products into transformed logits.
-LOSSD_HD void ToLogits(Pack& z, const Pack& bias, const Transform& transform) {
-  LOSSD_UNROLL
-  for (int i = 0; i < kPack; ++i) z[i] = ClampMasked(z[i] + bias[i]);
-  transform.Apply(z.values);
-}
-
 // Replaces the columns of a pack that lie at or past `cols`.
+template <class Team>
 LOSSD_HD void FillTail(Pack& pack, int first, int cols, float value) {
-  if (first + kPack <= cols) return;
-  LOSSD_UNROLL
-  for (int i = 0; i < kPack; ++i) pack[i] = first + i < cols ? pack[i] : value;
+  if (!Team::kWholePacks && first + kPack > cols) {
+    LOSSD_UNROLL
+    for (int i = 0; i < kPack; ++i) pack[i] = first + i < cols ? pack[i] : value;
+  }
 }
 
 // If the pack holds `column`, puts `value` there and returns what it held. Otherwise returns 0.

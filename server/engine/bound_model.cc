@@ -57,6 +57,7 @@ BoundModel::BoundModel(const Model& model, const Task& task, const TensorMap& in
     CopyRows(backend, bias_, OnBackend(inputs, model.bias, backend).matrix());
   }
   options = {bias_, model.transform, AsRow(class_weights_, model.vocab), task.extras};
+  if (backend.Truncates(weight.dtype)) options.track_from = RefineRows::TrackFrom(weight.cols);
   if (kernels != v1::Execution::BLAS && backend.fused() != nullptr &&
       backend.fused()->Accepts(hidden, weight)) {
     fused = backend.fused();

@@ -31,10 +31,9 @@ class DistilScorer : public Scorer {
         .products = 1 + static_cast<double>(teacher_model().weight.cols) / student_.weight.cols};
   }
 
-  void Score(RowRange rows, const Matrix& kept, int64_t block_rows) override {
-    const auto& all = in_.task.targets;
+  std::function<void()> Score(RowRange rows, const Matrix& kept, int64_t block_rows) override {
     const DeviceArray targets(in_.backend,
-                              std::vector(all.begin() + rows.begin, all.begin() + rows.end));
+                              std::span(in_.task.targets).subspan(rows.begin, rows.size()));
     const DeviceArray<DistilStats> stats(in_.backend, rows.size());
     RowView student_rows = student_.Rows(rows);
     RowView teacher_rows = teacher_model().Rows(rows);
@@ -48,10 +47,13 @@ class DistilScorer : public Scorer {
                                  stats.from(first), kept.Rows(first, count)});
     }
     in_.scores.distil.resize(in_.task.rows());
-    stats.Download(in_.backend, std::span(in_.scores.distil).subspan(rows.begin, rows.size()));
+    return [=, this] {
+      stats.Download(in_.backend, std::span(in_.scores.distil).subspan(rows.begin, rows.size()));
+    };
   }
 
   bool KeptServes(const Seed& /*seed*/) const override { return true; }
+  bool Rewrites(const Selection& /*selection*/) const override { return false; }
 
   Factors Complete(const Selection& selection, const Matrix& /*kept*/) override {
     std::vector<float> factors(selection.size());

@@ -67,10 +67,10 @@ class HeadStep : public EngineStep {
     const int64_t rows = task().rows();
     plan_ = PlanStep(ProblemOf(*scorer, rows), call.workspace_bytes, execution_);
     workspace_->MakeRoom(plan_.working_bytes);
-    if (task().logit_sums) scores_.logit_sums = LogitSums(task(), call.inputs, scorer->model());
 
     Cache cache{.bytes = plan_.held_bytes};
     int64_t chunks = 0;
+    std::function<void()> wait = [] {};
     if (plan_.kind == Execution::ROW_CHUNKS) {
       chunks = RunChunks(*scorer, cache);
     } else if (rows > 0) {
@@ -78,9 +78,11 @@ class HeadStep : public EngineStep {
       if (plan_.kind == Execution::KEEP) {
         cache.kept = Scratch(call.backend, weight.dtype, rows, weight.rows);
       }
-      scorer->Score({0, rows}, cache.kept, plan_.score_rows);
+      wait = scorer->Score({0, rows}, cache.kept, plan_.score_rows);
       chunks = CeilDiv(rows, plan_.score_rows);
     }
+    if (task().logit_sums) scores_.logit_sums = LogitSums(task(), call.inputs, scorer->model());
+    wait();
     Result result{loss_->Outputs(scores_),
                   ReportOf(plan_.kind, *scorer, rows, chunks, plan_.working_bytes)};
     if (plan_.kind == Execution::KEEP || plan_.kind == Execution::ROW_CHUNKS) {
@@ -111,7 +113,7 @@ class HeadStep : public EngineStep {
       const RowRange chunk = NextChunk(task(), begin, plan_.chunk_rows);
       const Matrix kept = room.Rows(0, chunk.size());
       begin = chunk.end;
-      scorer.Score(chunk, kept, plan_.score_rows);
+      scorer.Score(chunk, kept, plan_.score_rows)();
       loss_->Differentiate("loss", chunk, scores_, seeds);
       Selection selection = Select(chunk, seeds);
       if (selection.size() == 0) continue;

@@ -1,6 +1,7 @@
 #include "server/engine/products.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace lossd {
 namespace {
@@ -147,6 +148,13 @@ void MultiplyKept(Scorer& scorer, Selection selection, RowRange range, const Mat
   CloseGaps(backend, selection, range, kept);
   const int64_t rows = selection.size();
   const Matrix m = kept.Rows(0, rows);
+  const auto multiply = [&](int64_t first) {
+    Scratch sums(backend, DType::kF32, std::min(block_rows, rows - first), model.weight.cols);
+    backend.Multiply({m.Rows(first, sums.rows), false, model.weight, false, sums});
+    return sums;
+  };
+  // Started early, so that a GPU has work while the host prepares the factors.
+  Scratch sums = sinks.hidden && !scorer.Rewrites(selection) ? multiply(0) : Scratch();
   Factors factors = scorer.Complete(selection, m);
 
   // The weight's factors go onto the hidden states. Their common part stays out, in fp32, so that
@@ -162,10 +170,9 @@ void MultiplyKept(Scorer& scorer, Selection selection, RowRange range, const Mat
   RowView hidden = model.Rows(selection.rows);
 
   for (int64_t first = 0; sinks.hidden && first < rows; first += block_rows) {
-    const Scratch sums(backend, DType::kF32, std::min(block_rows, rows - first), model.weight.cols);
-    backend.Multiply({m.Rows(first, sums.rows), false, model.weight, false, sums});
-    writer.Write(first, sums);
+    writer.Write(first, sums ? std::exchange(sums, {}) : multiply(first));
   }
+  factors.finish();
   if (sinks.weight) {
     const Scratch scaled = uniform ? Scratch() : Scratch(backend, m.dtype, rows, model.weight.cols);
     if (scaled) {

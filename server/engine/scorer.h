@@ -16,15 +16,16 @@ struct Selection {
   int64_t size() const { return std::ssize(rows); }
 };
 
-// How a stored matrix M relates to the gradient G of the raw logits, row by row:
-//   G = hidden * M + residual at the target's column, to the precision of the other columns;
-//   G = weight * M, exact at the target and off by one rounding elsewhere.
-// The target's entry is the largest of its row, so its rounding is the one worth undoing.
+// How a stored matrix M gives the gradient G of the raw logits, row by row. The target's entry is
+// the largest of its row, so it is the one that is kept free of rounding.
 struct Factors {
+  // G = hidden * M, plus `residual` at the target's column.
   std::vector<float> hidden;
+  // G = weight * M, once `finish` has run. A row's other entries absorb the target's rounding.
   std::vector<float> weight;
   std::vector<float> residual = {};  // empty if there is none
   std::vector<int32_t> targets = {};
+  std::function<void()> finish = [] {};
 };
 
 // Makes any tile of M. All of `factors.weight` are equal.
@@ -44,12 +45,16 @@ class Scorer {
   virtual ScorerCosts costs() const = 0;
   virtual const char* kernels() const = 0;
 
-  // Scores `block_rows` at a time and waits for the results. Fills `kept` unless it is absent.
-  virtual void Score(RowRange rows, const Matrix& kept, int64_t block_rows) = 0;
+  // Enqueues the scoring of `block_rows` at a time, which fills `kept` unless it is absent.
+  // Returns a function that waits for it and stores the results.
+  [[nodiscard]] virtual std::function<void()> Score(RowRange rows, const Matrix& kept,
+                                                    int64_t block_rows) = 0;
 
   // Whether what Score keeps is enough for this seed.
   virtual bool KeptServes(const Seed& seed) const = 0;
-  // Turns the kept rows of `selection` into M.
+  // Whether Complete must rewrite the kept matrix, which otherwise is M already.
+  virtual bool Rewrites(const Selection& selection) const = 0;
+  // `kept` has the selection's rows.
   virtual Factors Complete(const Selection& selection, const Matrix& kept) = 0;
 
   // Valid while the scorer lives.

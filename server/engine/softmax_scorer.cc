@@ -37,27 +37,22 @@ class SoftmaxScorer : public Scorer {
     return costs;
   }
 
-  void Score(RowRange rows, const Matrix& kept, int64_t block_rows) override {
-    const auto& all = in_.task.targets;
+  std::function<void()> Score(RowRange rows, const Matrix& kept, int64_t block_rows) override {
     const DeviceArray targets(in_.backend,
-                              std::vector(all.begin() + rows.begin, all.begin() + rows.end));
-    // Uploads come first, because one may wait for the kernels queued before it.
-    RowView policy_rows = policy_.Rows(rows);
-    const DeviceArray<RowStats> stats(in_.backend, rows.size());
-    DeviceArray<RowStats> reference_stats;
-    if (reference_) {
-      reference_stats = DeviceArray<RowStats>(in_.backend, rows.size());
-      Enqueue(*reference_, reference_->Rows(rows), rows.size(), block_rows, targets,
-              reference_stats, {});
-    }
-    Enqueue(policy_, std::move(policy_rows), rows.size(), block_rows, targets, stats, kept);
-
-    const auto fetch = [&](const DeviceArray<RowStats>& from, std::vector<RowStats>& to) {
-      to.resize(in_.task.rows());
-      from.Download(in_.backend, std::span(to).subspan(rows.begin, rows.size()));
+                              std::span(in_.task.targets).subspan(rows.begin, rows.size()));
+    const auto reference =
+        reference_ ? Enqueue(*reference_, rows, block_rows, targets, {}) : DeviceArray<RowStats>();
+    const auto policy = Enqueue(policy_, rows, block_rows, targets, kept);
+    Scores& scores = in_.scores;
+    scores.reference.resize(reference_ ? in_.task.rows() : 0);
+    scores.policy.resize(in_.task.rows());
+    return [=, this, &scores] {
+      if (reference_) {
+        reference.Download(in_.backend,
+                           std::span(scores.reference).subspan(rows.begin, rows.size()));
+      }
+      policy.Download(in_.backend, std::span(scores.policy).subspan(rows.begin, rows.size()));
     };
-    if (reference_) fetch(reference_stats, in_.scores.reference);
-    fetch(stats, in_.scores.policy);
   }
 
   // 16 bits of p give ln p too coarsely for the entropy's gradient, and the slope of a softcap
@@ -66,17 +61,22 @@ class SoftmaxScorer : public Scorer {
     return seed.entropy == 0 && (seed.logit_sum == 0 || !policy_.options.transform.capped());
   }
 
+  // Without smoothing, each kept row is a multiple of its gradient off the target. That is no use
+  // if a z-loss nearly cancels the multiple, as the target's entry would then overflow.
+  bool Rewrites(const Selection& selection) const override {
+    for (int64_t i = 0; i < selection.size(); ++i) {
+      const Seed& seed = selection.seeds[i];
+      if (seed.logit_sum != 0) return true;
+      if (seed.lse == 0 && seed.lse_square == 0) continue;
+      const double of_lse = seed.lse + 2 * seed.lse_square * StatsOf(selection, i).lse();
+      if (2 * std::fabs(of_lse) > std::fabs(seed.logp)) return true;
+    }
+    return false;
+  }
+
   Factors Complete(const Selection& selection, const Matrix& kept) override {
     std::vector<Coefficients> all = CoefficientsOf(selection);
-    bool proportional = true;
-    for (int64_t i = 0; i < selection.size(); ++i) {
-      const Coefficients& k = all[i];
-      // A target's entry far above the row's scale would overflow fp16.
-      const float top_prob = StatsOf(selection, i).top_prob;
-      if (k.c != 0 || std::fabs(k.entry) * top_prob > 2 * std::fabs(k.a)) proportional = false;
-    }
-    if (proportional) return SetTargetsOnly(selection, all, kept);
-
+    if (!Rewrites(selection)) return Proportional(selection, all, kept);
     Factors factors = Normalise(all);
     for (int64_t i = 0; i < selection.size(); ++i) all[i].a *= StatsOf(selection, i).kept_scale;
     const DeviceArray coefficients(in_.backend, all);
@@ -117,22 +117,27 @@ class SoftmaxScorer : public Scorer {
     return model.fused != nullptr ? kFusedBlockRows : BlasBlockRows(model.backend);
   }
 
-  void Enqueue(const BoundModel& model, RowView view, int64_t rows, int64_t block_rows,
-               const DeviceArray<int32_t>& targets, const DeviceArray<RowStats>& stats,
-               const Matrix& kept) const {
-    for (int64_t first = 0; first < rows; first += block_rows) {
+  DeviceArray<RowStats> Enqueue(const BoundModel& model, RowRange rows, int64_t block_rows,
+                                const DeviceArray<int32_t>& all_targets, const Matrix& kept) const {
+    RowView view = model.Rows(rows);
+    DeviceArray<RowStats> all_stats(in_.backend, rows.size());
+    for (int64_t first = 0; first < rows.size(); first += block_rows) {
       in_.context.CheckInterrupt();
-      const Matrix x = view.Block(first, std::min(block_rows, rows - first));
+      const Matrix x = view.Block(first, std::min(block_rows, rows.size() - first));
       const Matrix out = kept.Rows(first, x.rows);
+      const int32_t* targets = all_targets.from(first);
+      RowStats* stats = all_stats.from(first);
       if (model.fused != nullptr) {
-        model.fused->Score(x, model.weight, model.options, targets.from(first), stats.from(first),
-                           out);
+        model.fused->Score(x, model.weight, model.options, targets, stats, out);
       } else {
         const Scratch products = model.Products(x, 0, model.weight.rows, out);
-        in_.backend.Run(
-            ScoreLogits{products, model.options, targets.from(first), stats.from(first), out});
+        in_.backend.Run(ScoreLogits{products, model.options, targets, stats, out});
+      }
+      if (in_.backend.Truncates(x.dtype)) {
+        in_.backend.Run(RefineRows{x, model.weight, model.options, targets, stats});
       }
     }
+    return all_stats;
   }
 
   std::vector<Coefficients> CoefficientsOf(const Selection& selection) const {
@@ -146,9 +151,10 @@ class SoftmaxScorer : public Scorer {
     return all;
   }
 
-  // The usual case: each kept row is already a multiple of its gradient, but for the target.
-  Factors SetTargetsOnly(const Selection& selection, const std::vector<Coefficients>& all,
-                         const Matrix& kept) const {
+  // The hidden gradient takes the target's term apart, in fp32. The weight's cannot, so the term
+  // goes into the matrix in between.
+  Factors Proportional(const Selection& selection, const std::vector<Coefficients>& all,
+                       const Matrix& kept) const {
     const size_t size = all.size();
     Factors factors{std::vector<float>(size), std::vector<float>(size), std::vector<float>(size),
                     std::vector<int32_t>(size)};
@@ -160,12 +166,14 @@ class SoftmaxScorer : public Scorer {
       const double correction = exact / entries[i];
       factors.hidden[i] = factor;
       factors.weight[i] = std::fabs(correction - 1) < 0x1p-7 ? factor * correction : factor;
-      factors.residual[i] = factor * (exact - entries[i]);
+      factors.residual[i] = all[i].entry;
       factors.targets[i] = all[i].target;
     }
     const DeviceArray targets(in_.backend, factors.targets);
     const DeviceArray values(in_.backend, entries);
-    in_.backend.Run(SetTargets{kept, targets.data(), values.data()});
+    factors.finish = [=, this] {
+      in_.backend.Run(SetTargets{kept, targets.data(), values.data()});
+    };
     return factors;
   }
 

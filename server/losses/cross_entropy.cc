@@ -69,12 +69,14 @@ class CrossEntropy : public Loss {
     if (options_.return_z_loss()) outputs["z_loss"] = reduce(z_loss);
     if (options_.return_token_accuracy()) {
       const double hit = task_.reduced() ? 1 / AtLeastOne(task_.rows()) : 1;
-      outputs["token_accuracy"] = reduce(
-          [&](int64_t row) { return scores.policy[row].argmax == task_.targets[row] ? hit : 0; });
+      outputs["token_accuracy"] = reduce([&](int64_t row) {
+        return scores.policy[row].argmax(task_.targets[row]) == task_.targets[row] ? hit : 0;
+      });
     }
     if (options_.return_predicted_tokens()) {
-      outputs["predicted_tokens"] =
-          PerPosition([&](int64_t row) { return scores.policy[row].argmax; }, DType::kI64, -1);
+      outputs["predicted_tokens"] = PerPosition<int64_t>(
+          [&](int64_t row) { return scores.policy[row].argmax(task_.targets[row]); }, DType::kI64,
+          -1);
     }
     return outputs;
   }

@@ -152,7 +152,10 @@ void Inputs::ReadMatrices(Task& task, const std::string& first, const std::strin
 void Inputs::ReadSequenceSums(Task& task) {
   task.logit_sums = true;
   const Tensor& hidden = Require(task.model.hidden);
-  if (hidden.packed_rows) Get(task.model.sums(), {{task.shape[0], hidden.cols()}});
+  if (!hidden.packed_rows) return;
+  const DType dtype = Get(task.model.sums(), {{task.shape[0], hidden.cols()}}).dtype;
+  if (dtype != DType::kF32)
+    Refuse("{}.dtype: got {}, want float32", task.model.sums(), NameOf(dtype));
 }
 
 void Inputs::Skip(const std::vector<std::string>& names, const std::string& reason) {

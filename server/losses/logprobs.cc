@@ -27,9 +27,10 @@ class Logprobs : public Loss {
   TensorMap Outputs(const Scores& scores) const override {
     TensorMap outputs;
     for (const int output : wanted_) {
-      outputs[NameOf(output)] =
-          PerPosition([&](int64_t row) { return Value(output, scores.policy[row], row); },
-                      output == Options::IS_TOP1 ? DType::kBool : DType::kF32);
+      const auto value = [&](int64_t row) { return Value(output, scores.policy[row], row); };
+      outputs[NameOf(output)] = output == Options::IS_TOP1
+                                    ? PerPosition<uint8_t>(value, DType::kBool)
+                                    : PerPosition(value);
     }
     return outputs;
   }
@@ -50,7 +51,7 @@ class Logprobs : public Loss {
       case Options::LSE:
         return stats.lse();
       case Options::IS_TOP1:
-        return stats.argmax == task_.targets[row] ? 1 : 0;
+        return stats.argmax(task_.targets[row]) == task_.targets[row] ? 1 : 0;
       case Options::MEAN_LOGITS:
         return static_cast<double>(stats.logit_sum) / task_.model.vocab;
       case Options::LOG_SUM_SQ_PROBS:

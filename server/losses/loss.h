@@ -49,7 +49,7 @@ struct Task {
   // The outputs that have a gradient, with their shapes.
   std::map<std::string, Shape> differentiable = {{"loss", {}}};
 
-  bool extras = false;      // RowStats::argmax and logit_sum are read
+  bool extras = false;      // RowStats::argmax() and logit_sum are read
   bool smooths = false;     // Seed::logit_sum is used
   bool logit_sums = false;  // Scores::logit_sums is read
   std::vector<float> class_weights;
@@ -99,11 +99,14 @@ class Loss {
 
  protected:
   // A tensor shaped like the positions: value(row) at each row's position, `fill` elsewhere.
-  template <class Value>
-  Tensor PerPosition(Value value, DType dtype = DType::kF32, double fill = 0) const {
-    std::vector<double> values(Elements(task_.shape), fill);
+  // T is the stored form of `dtype`.
+  template <class T = float, class Value>
+  Tensor PerPosition(Value value, DType dtype = DType::kF32, T fill = 0) const {
+    Tensor tensor = HostTensor(dtype, task_.shape);
+    const std::span<T> values = tensor.values<T>();
+    if (fill != 0) std::fill(values.begin(), values.end(), fill);
     for (int64_t row = 0; row < task_.rows(); ++row) values[task_.positions[row]] = value(row);
-    return HostTensor(dtype, task_.shape, values);
+    return tensor;
   }
 
   template <class Value>

@@ -5,12 +5,12 @@ import gc
 
 import pytest
 import torch
-from cases import Run, flatten, relative_error
-from draws import Sizes, draw, plain_grpo, plain_logprobs
-from plans import PLANS, applies, forced
 from torch.utils.checkpoint import checkpoint
 
 import lossd.torch
+from cases import Run, flatten, relative_error
+from draws import Sizes, draw, plain_grpo, plain_logprobs
+from plans import PLANS, applies, forced
 
 NAMES = ("FusedLinearGRPOLoss", "logprobs", "FusedLinearDPOLoss", "FusedLinearJSDLoss", "JSD")
 RUNS = [(name, plan) for name in NAMES for plan in PLANS if applies(draw(name), plan)]
@@ -65,7 +65,9 @@ def test_three_forwards_before_one_backward(name, plan, device, route):
 
 def test_a_later_step_evicts_an_earlier_one_which_recomputes(device, monkeypatch):
     monkeypatch.setenv("LOSSD_WORKSPACE", "1MiB")
-    cases = [plain_grpo(seed, Sizes(4, 20, 16, 1400)).to(device, torch.float32) for seed in range(3)]
+    cases = [
+        plain_grpo(seed, Sizes(4, 20, 16, 1400)).to(device, torch.float32) for seed in range(3)
+    ]
     inputs = [case.leaves() for case in cases]
     with lossd.torch.execution() as trace:
         outputs = [flatten(case.call(given)) for case, given in zip(cases, inputs, strict=True)]
@@ -149,13 +151,17 @@ def test_sliced_and_transposed_inputs(device, route):
     case = plain_grpo().to(device, torch.bfloat16)
 
     def scattered(value):
-        return torch.stack([value, value], -1)[..., 1] if value.dim() != 2 else value.T.contiguous().T
+        return (
+            torch.stack([value, value], -1)[..., 1] if value.dim() != 2 else value.T.contiguous().T
+        )
 
     def shifted(value):
         return torch.cat([value.flatten()[:1], value.flatten()])[1:].view(value.shape)
 
     for change in (scattered, shifted):
-        case.check(case.run(lambda inputs, f=change: case.call({k: f(v) for k, v in inputs.items()})))
+        case.check(
+            case.run(lambda inputs, f=change: case.call({k: f(v) for k, v in inputs.items()}))
+        )
 
 
 @pytest.mark.parametrize("autocast", [False, True])
@@ -164,7 +170,9 @@ def test_sliced_and_transposed_inputs(device, route):
 def test_mixed_types_multiply_in_one_and_each_gets_its_own_back(hidden, weight, autocast, device):
     case = plain_logprobs().to(device, torch.float32)
     want = case.expected()
-    mixed = case.changed(hidden=case.inputs["hidden"].to(hidden), weight=case.inputs["weight"].to(weight))
+    mixed = case.changed(
+        hidden=case.inputs["hidden"].to(hidden), weight=case.inputs["weight"].to(weight)
+    )
     with torch.autocast(device, torch.bfloat16, autocast):
         got = mixed.run()
     for name, dtype in (("hidden", hidden), ("weight", weight)):

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from cases import relative_error
 
 import lossd.torch
+from cases import relative_error
 
 pytestmark = pytest.mark.large
 
@@ -22,7 +22,12 @@ def head(rows, width, vocab, spread=3.0):
         return torch.randn(shape, device="cuda", dtype=torch.bfloat16, generator=generator)
 
     ids = torch.randint(vocab, (rows,), device="cuda", generator=generator)
-    return normal(rows, width), normal(vocab, width).mul_(spread / width**0.5), ids, normal(rows).float()
+    return (
+        normal(rows, width),
+        normal(vocab, width).mul_(spread / width**0.5),
+        ids,
+        normal(rows).float(),
+    )
 
 
 def step(hidden, weight, ids, upstream):
@@ -35,21 +40,29 @@ def step(hidden, weight, ids, upstream):
     return logp.detach(), hidden.grad, weight.grad
 
 
-@pytest.mark.parametrize("rows", ["flat", "peaked", "hopeless"])
+@pytest.mark.parametrize("rows", ["flat", "peaked", "sunk", "outshone"])
 def test_accuracy_at_a_real_size(rows, gpu):
     hidden, weight, ids, upstream = head(600, 4096, 128_256, 3.0 if rows == "flat" else 1.5)
     if rows != "flat":
         # Eight likely tokens a row, from which the target is sampled.
         for shift in range(8):
-            hidden += (9 - 0.4 * shift + upstream.roll(shift)[:, None]).bfloat16() * weight[ids.roll(shift)]
+            hidden += (9 - 0.4 * shift + upstream.roll(shift)[:, None]).bfloat16() * weight[
+                ids.roll(shift)
+            ]
         logits = hidden.float() @ weight.float().T
         ids = torch.multinomial(logits.softmax(-1), 1)[:, 0]
-    if rows == "hopeless":
+    if rows == "sunk":
         # One shared direction puts every target 200 nats below the top.
         weight[:, 0], hidden[:, 0], ids = 0, 16, ids % 50
         weight[:50, 0] = -11.5
+    if rows == "outshone":
+        # So do three other tokens with logits near 200.
+        rivals = weight[-3:].float()
+        lifted = hidden.float() + (205 - hidden.float() @ rivals.T) @ torch.linalg.pinv(rivals).T
+        hidden, ids = lifted.bfloat16(), ids.roll(9) % 100_000
     want = step(hidden.double(), weight.double(), ids, upstream)
-    assert {"flat": want[0].mean() < -12, "peaked": want[0].mean() > -2.5, "hopeless": want[0].mean() < -200}[rows]
+    low, high = {"flat": (-20, -12), "peaked": (-2.5, 0)}.get(rows, (-230, -200))
+    assert low < want[0].mean() < high
     for plan in ("keep", "recompute"):
         for kernels in ("best", "blas"):
             with lossd.torch.execution(plan=plan, kernels=kernels):

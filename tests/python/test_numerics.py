@@ -5,11 +5,11 @@ import math
 
 import pytest
 import torch
+
+import lossd.torch
 from cases import DTYPES, MATRICES, WITHOUT_HEAD, Case, assert_close, relative_error
 from draws import NAMES, STATISTICS, Draw, Sizes, draw, plain_grpo, plain_logprobs
 from plans import PLANS, applies, forced
-
-import lossd.torch
 
 MASKS = ("attention_mask", "mask")
 LABELS = ("target", "true_labels", "shift_labels", "nll_target")
@@ -56,10 +56,16 @@ def test_no_positions_at_all(name, device, route):
     empty = {
         key: value[:0]
         for key, value in case.inputs.items()
-        if isinstance(value, torch.Tensor) and value.dim() > 0 and not key.endswith(("weight", "bias"))
+        if isinstance(value, torch.Tensor)
+        and value.dim() > 0
+        and not key.endswith(("weight", "bias"))
     }
     upstream = [each if each is None or each.dim() == 0 else each[:0] for each in case.upstream]
-    run = dataclasses.replace(case.changed(**empty), upstream=upstream).to(device, torch.float32).run()
+    run = (
+        dataclasses.replace(case.changed(**empty), upstream=upstream)
+        .to(device, torch.float32)
+        .run()
+    )
     assert not run.outputs[0].any()
     assert all(gradient is not None and not gradient.any() for gradient in run.gradients.values())
 
@@ -76,7 +82,9 @@ def test_masked_positions_may_hold_anything(name, garbage, device, route):
         if per_position and key not in MASKS + LABELS and not key.endswith(NOT_PER_POSITION):
             spoiled[key] = value.clone()
             spoiled[key][~live] = garbage if value.is_floating_point() else 2**40
-    clean, dirty = (each.to(device, torch.bfloat16).run() for each in (case, case.changed(**spoiled)))
+    clean, dirty = (
+        each.to(device, torch.bfloat16).run() for each in (case, case.changed(**spoiled))
+    )
     # The logit metrics of the preference losses do read masked positions.
     skipped = (3, 4) if name.endswith(("POLoss", "KTOLoss")) and "GRPO" not in name else ()
     for index, (a, b) in enumerate(zip(clean.outputs, dirty.outputs, strict=True)):
@@ -91,6 +99,8 @@ def test_masked_positions_may_hold_anything(name, garbage, device, route):
 def test_a_non_finite_live_input_or_upstream_gradient_is_passed_on(name, bad, dtype, device):
     case = draw(name, 2, Sizes(2, 9, 24, 131))
     case = with_mask(case, torch.ones(positions(case), dtype=torch.bool)).to(device, DTYPES[dtype])
+    case = case.changed(**{key: None for key in case.options if key.endswith("softcap")})
+    case = dataclasses.replace(case, upstream=[None if u is None else u + 9 for u in case.upstream])
     hidden = case.inputs[case.trained[0]].clone()
     hidden.view(-1)[0] = bad
     for run in each_plan(case.changed(**{case.trained[0]: hidden})):
@@ -114,39 +124,58 @@ def test_a_nan_row_does_not_reach_the_other_rows(device):
 def test_on_policy_ratios_are_one_however_rows_are_batched(device, route):
     case = plain_grpo(0, Sizes(6, 50, 128, 4099), beta=0.0, epsilon_low=1e-4, epsilon_high=1e-4)
     case = case.changed(_input=case.inputs["_input"] * 2.5).to(device, torch.bfloat16)
-    hidden, weight, bias, ids = (case.inputs[k] for k in ("_input", "lin_weight", "bias", "selected_token_ids"))
+    hidden, weight, bias, ids = (
+        case.inputs[k] for k in ("_input", "lin_weight", "bias", "selected_token_ids")
+    )
     assert (hidden @ weight.T).max() > 20
-    alone = [lossd.torch.logprobs(h, weight, i, bias).logp for h, i in zip(hidden, ids, strict=True)]
-    for run in each_plan(case.changed(old_per_token_logps=torch.stack(alone)), max_rows=77, max_columns=999):
+    alone = [
+        lossd.torch.logprobs(h, weight, i, bias).logp for h, i in zip(hidden, ids, strict=True)
+    ]
+    for run in each_plan(
+        case.changed(old_per_token_logps=torch.stack(alone)), max_rows=77, max_columns=999
+    ):
         assert run.outputs[1] == 0
 
 
 def test_micro_batches_with_the_total_count_add_up_to_the_whole(device, route):
     lengths = torch.tensor([1, 1, 5, 5])
-    case = plain_grpo(0, Sizes(4, 5, 24, 131), beta=0.0).changed(
-        attention_mask=torch.arange(5) < lengths[:, None],
-        advantages=torch.tensor([1.0, 1, -1, -1]),
-        old_per_token_logps=None,
-        ref_per_token_logps=None,
-    ).to(device, torch.float32)
+    case = (
+        plain_grpo(0, Sizes(4, 5, 24, 131), beta=0.0)
+        .changed(
+            attention_mask=torch.arange(5) < lengths[:, None],
+            advantages=torch.tensor([1.0, 1, -1, -1]),
+            old_per_token_logps=None,
+            ref_per_token_logps=None,
+        )
+        .to(device, torch.float32)
+    )
     whole = case.check()
     halves = []
     for rows in (slice(0, 2), slice(2, 4)):
-        inputs = {k: v[rows] if v is not None and k not in ("lin_weight", "bias") else v for k, v in case.inputs.items()}
+        inputs = {
+            k: v[rows] if v is not None and k not in ("lin_weight", "bias") else v
+            for k, v in case.inputs.items()
+        }
         halves.append(dataclasses.replace(case, inputs=inputs | {"num_items_in_batch": 12}).run())
     assert whole.outputs[0].item() == pytest.approx(2 / 3)
     assert sum(half.outputs[0] for half in halves).item() == pytest.approx(2 / 3)
     total = sum(half.gradients["lin_weight"] for half in halves)
     assert relative_error(total, whole.gradients["lin_weight"].double()) < 1e-5
-    weighted = dataclasses.replace(case, inputs=case.inputs | {"vllm_is_ratio": torch.full((4,), 0.5, device=device)})
+    weighted = dataclasses.replace(
+        case, inputs=case.inputs | {"vllm_is_ratio": torch.full((4,), 0.5, device=device)}
+    )
     assert weighted.check().outputs[0].item() == pytest.approx(1 / 3)
 
 
 @pytest.mark.parametrize("loss_type", ["dapo", "sapo", "cispo"])
 def test_an_overflowing_ratio_that_is_held_constant_has_no_gradient(loss_type, device):
-    case = plain_grpo(beta=0.0, loss_type=loss_type).changed(advantages=torch.tensor([1.0, 2, 0, 1]))
+    case = plain_grpo(beta=0.0, loss_type=loss_type).changed(
+        advantages=torch.tensor([1.0, 2, 0, 1])
+    )
     old = case.inputs["old_per_token_logps"]
-    huge, large = (case.changed(old_per_token_logps=old - gap).to(device, torch.float32) for gap in (1e4, 50))
+    huge, large = (
+        case.changed(old_per_token_logps=old - gap).to(device, torch.float32) for gap in (1e4, 50)
+    )
     large.check(huge.run())
 
 
@@ -161,7 +190,9 @@ def test_discopop_is_finite_far_on_the_wrong_side(device):
 
 def test_fp16_gradients_are_scaled_before_they_are_rounded(device, route):
     case = plain_grpo()
-    case = dataclasses.replace(case, inputs=case.inputs | {"num_items_in_batch": 4e6}, upstream=[65536.0])
+    case = dataclasses.replace(
+        case, inputs=case.inputs | {"num_items_in_batch": 4e6}, upstream=[65536.0]
+    )
     case = case.to(device, torch.float16)
     want = case.expected()
     for run in each_plan(case):
@@ -171,7 +202,9 @@ def test_fp16_gradients_are_scaled_before_they_are_rounded(device, route):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_scale_then_cap_then_temperature(dtype, device):
-    case = plain_logprobs(logit_scale=0.5, softcap=30.0, temperature=0.7, outputs=("logp", "entropy", *STATISTICS))
+    case = plain_logprobs(
+        logit_scale=0.5, softcap=30.0, temperature=0.7, outputs=("logp", "entropy", *STATISTICS)
+    )
     case = case.changed(hidden=case.inputs["hidden"] * 16).to(device, DTYPES[dtype])
     assert (case.inputs["hidden"] @ case.inputs["weight"].T).max() > 110
     for upstream in (case.upstream, [None, *case.upstream]):
@@ -198,7 +231,9 @@ def test_targets_far_below_or_above_the_other_logits(lift, dtype, device):
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 @pytest.mark.parametrize("banned", [-math.inf, -1e9, torch.finfo(torch.bfloat16).min])
 def test_a_bias_can_ban_tokens(banned, dtype, device):
-    case = plain_logprobs(0, Sizes(2, 9, 24, 1100), outputs=("logp", "entropy", "log_sum_sq_probs"), temperature=0.5)
+    case = plain_logprobs(
+        0, Sizes(2, 9, 24, 1100), outputs=("logp", "entropy", "log_sum_sq_probs"), temperature=0.5
+    )
     bias = torch.where(torch.arange(1100) < 600, banned, 0.0)
     case = case.changed(ids=case.inputs["ids"].clamp(min=600), bias=bias).to(device, DTYPES[dtype])
     for upstream in (case.upstream, case.upstream * 2):
@@ -238,7 +273,11 @@ def test_a_teacher_equal_to_the_student_gives_zero(beta, device):
 @pytest.mark.parametrize("name", ["FusedLinearJSDLoss", "FusedLinearCosineSimilarityLoss"])
 def test_a_wider_teacher(name, device, route):
     case = draw(name, 1, Sizes(2, 9, 24, 140))
-    cut = {key: value[:33] for key, value in case.inputs.items() if key in ("student_weight", "student_bias")}
+    cut = {
+        key: value[:33]
+        for key, value in case.inputs.items()
+        if key in ("student_weight", "student_bias")
+    }
     case = case.changed(true_labels=case.inputs["true_labels"].clamp(max=32), **cut)
     case = case.to(device, torch.float32)
     with pytest.warns(lossd.LossdWarning, match="140 rows to the student's 33"):

@@ -49,7 +49,7 @@ def test_a_server_gives_the_same_bits_as_this_process(name, seed, device, shared
 
 @pytest.mark.parametrize(("name", "seed"), seeded(SOFTMAX))
 def test_fused_kernels_match_float64_over_ragged_tiles(name, seed, hopper):
-    sizes = Sizes(4, 150 + 17 * seed, 136 + 8 * seed, 1025 + 101 * seed)
+    sizes = Sizes(50 + 4 * seed, 13, 136 + 8 * seed, 1025 + 101 * seed)
     case = draw(name, seed, sizes).to(hopper, torch.bfloat16)
     for plan in PLANS:
         if applies(case, plan):

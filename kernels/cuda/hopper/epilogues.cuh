@@ -65,7 +65,8 @@ struct ScoreEpilogue {
     for (int half = 0; half < 2; ++half) {
       Partial& sums = state.sums[half];
       const float max = fmaxf(lanes[2 * half], lanes[2 * half + 1]);
-      if (options.extras && max > sums.max) {
+      if (max > sums.max) sums.argmax = kNoColumn;
+      if (max > sums.max && options.Tracks(max)) {
         int offset = 0;
 #pragma unroll
         for (int i = kFragment - 1; i >= 0; --i) {

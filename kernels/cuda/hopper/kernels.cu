@@ -82,8 +82,7 @@ class HopperKernels : public FusedKernels {
     const int cols = weight.rows;
     const DeviceArray<Partial> partials(backend_, hidden.rows * schedule.runs);
     const auto finish = [&](const Redo& redo) {
-      LaunchOnRows(FinishRows, rows, partials.data(), rows, schedule.runs, options.transform,
-                   targets, stats, redo);
+      LaunchOnRows(FinishRows, rows, partials.data(), rows, schedule.runs, stats, redo);
     };
     if (!kept) {
       Launch(maps, schedule,

@@ -50,23 +50,22 @@ struct Redo {
 };
 
 __global__ void __launch_bounds__(kRowsPerBlock* kWarp)
-    FinishRows(const Partial* partials, int rows, int runs, Transform transform,
-               const int32_t* targets, RowStats* stats, Redo redo) {
+    FinishRows(const Partial* partials, int rows, int runs, RowStats* stats, Redo redo) {
   const int64_t row = RowOfWarp();
   if (row >= rows) return;
   Partial all;
   for (int run = Lane(); run < runs; run += kWarp) all.Merge(partials[row * runs + run]);
   MergeLanes(all);
   if (Lane() != 0) return;
-  RowStats result = Finish(all, targets[row], transform);
+  RowStats result = Finish(all);
   if (redo.shifts != nullptr) {
     // Either sign: with huge logits, the two roundings of the target's can differ by that much.
-    if (fabsf(result.top - redo.shifts[row]) > kLargestExcess) {
-      redo.shifts[row] = result.top;
+    if (fabsf(result.top() - redo.shifts[row]) > kLargestExcess) {
+      redo.shifts[row] = result.top();
       const int band = row / kBandRows;
       if (atomicExch(redo.listed + band, 1) == 0) redo.bands[1 + atomicAdd(redo.bands, 1)] = band;
     }
-    result.kept_scale = expf(redo.shifts[row] - result.top);
+    result.kept_scale = expf(redo.shifts[row] - result.top());
   }
   stats[row] = result;
 }
