@@ -1,0 +1,62 @@
+"""Liger-Kernel's chunked classes beside ours, on the CPU."""
+
+import dataclasses
+import inspect
+
+import pytest
+import torch
+from cases import assert_close
+from test_conformance import CASES
+
+import lossd.torch
+
+liger = pytest.importorskip("liger_kernel.chunked_loss")
+
+# Where docs/losses.md says that we differ on purpose.
+DIFFERENT = {
+    "grpo-dapo-garbage": "NaN at masked positions",
+    "grpo-luspo-sequence-kl": "luspo averages in the padding",
+    "grpo-vespo-vllm_token": "vespo reads the padding",
+    "distil_cosine-masked": "the cosine sums masked rows",
+    "distil_jsd-reverse_kl-garbage": "NaN at masked positions",
+    "simpo-no_nll-empty_row": "0/0 for an empty row",
+    "orpo-no_nll-empty_row": "0/0 for an empty row",
+    "dpo-sigmoid-no_reference-empty_chosen": "0/0 in nll_loss",
+    "kto-kl_per_row": "kl meets every row",
+    "kto-average-chunked": "chunk_size above 1 raises",
+}
+CHUNKED = [
+    name for name, (case, _, _) in CASES.items() if case.name in ("FusedLinearGRPOLoss", "FusedLinearDPOLoss", "FusedLinearCPOLoss", "FusedLinearSimPOLoss", "FusedLinearORPOLoss", "FusedLinearKTOLoss", "FusedLinearJSDLoss", "FusedLinearCosineSimilarityLoss")
+]
+pytestmark = pytest.mark.filterwarnings("ignore:.*padded with zeros")
+
+
+def compare(case):
+    kind = getattr(liger, f"Liger{case.name}")
+    theirs = case.run(lambda inputs: kind(**case.options | {"compiled": False})(**inputs))
+    ours = case.run()
+    for index, (a, b) in enumerate(zip(ours.outputs, theirs.outputs, strict=True)):
+        assert_close(a, b.view(a.shape), what=f"output {index}")
+    for name, gradient in theirs.gradients.items():
+        assert_close(ours.gradients[name], gradient, 1e-4, 0, name)
+
+
+@pytest.mark.parametrize("name", [name for name in CHUNKED if name not in DIFFERENT])
+def test_we_agree(name):
+    compare(dataclasses.replace(CASES[name][0], upstream=[torch.tensor(0.5)]))
+
+
+@pytest.mark.parametrize("name", DIFFERENT)
+def test_we_differ_where_the_manual_says_so(name):
+    with pytest.raises((AssertionError, RuntimeError)):
+        compare(CASES[name][0])
+
+
+@pytest.mark.parametrize("name", sorted({CASES[name][0].name for name in CHUNKED}))
+def test_arguments_and_defaults_are_the_same(name):
+    def described(function):
+        return [(each.name, each.default) for each in inspect.signature(function).parameters.values()]
+
+    ours, theirs = getattr(lossd.torch, name), getattr(liger, f"Liger{name}")
+    assert described(ours.__init__) == described(theirs.__init__)
+    assert described(ours.forward) == described(theirs.forward)
