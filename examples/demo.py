@@ -93,7 +93,10 @@ def reward(text: str) -> float:
 def prompt(tokenizer: Any, topic: str) -> str:
     if not tokenizer.chat_template:
         return f"Here is a sentence about {topic}:"
-    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"Describe {topic}."}]
+    chat = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": f"Describe {topic}."},
+    ]
     return str(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
 
 
@@ -121,7 +124,9 @@ def sample(tokenizer: Any, model: Any, step: int) -> Batch:
 def last_layer(model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
     """The hidden states that predict the completion, and the head."""
     positions = (batch.attention.cumsum(1) - 1).clamp(min=0)
-    out = model.base_model(batch.tokens, attention_mask=batch.attention, position_ids=positions, use_cache=False)
+    out = model.base_model(
+        batch.tokens, attention_mask=batch.attention, position_ids=positions, use_cache=False
+    )
     return out.last_hidden_state[:, -NEW_TOKENS - 1 : -1], model.get_output_embeddings().weight
 
 
@@ -137,7 +142,9 @@ def compare(ours: Tensor, theirs: Tensor, leaves: tuple[Tensor, Tensor]) -> None
     want = torch.autograd.grad(theirs, leaves)
     hidden, weight = (float((a - b).norm() / b.norm()) for a, b in zip(got, want, strict=True))
     print(f"First step: loss {ours.item():.7f} from lossd, {theirs.item():.7f} from PyTorch")
-    print(f"Gradients differ by {hidden:.1e} (hidden states) and {weight:.1e} (head), relative L2\n")
+    print(
+        f"Gradients differ by {hidden:.1e} (hidden states) and {weight:.1e} (head), relative L2\n"
+    )
     print("step  reward      KL  clip ratio  seconds  a completion")
 
 
@@ -157,12 +164,19 @@ def train(tokenizer: Any, model: Any, steps: int, rate: float) -> None:
             assert old is not None
             assert ref is not None
             loss, (kl, clip_ratio) = loss_function(
-                hidden, weight, batch.ids, batch.mask, batch.advantages,
-                ref_per_token_logps=ref, old_per_token_logps=old,
+                hidden,
+                weight,
+                batch.ids,
+                batch.mask,
+                batch.advantages,
+                ref_per_token_logps=ref,
+                old_per_token_logps=old,
             )
             if step == update == 0:
                 leaves = (hidden.detach().requires_grad_(), weight.detach().requires_grad_())
-                ours, _ = loss_function(*leaves, batch.ids, batch.mask, batch.advantages, None, ref, old)
+                ours, _ = loss_function(
+                    *leaves, batch.ids, batch.mask, batch.advantages, None, ref, old
+                )
                 compare(ours, plain_loss(*leaves, batch, old, ref), leaves)
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -23,6 +23,7 @@ class DeviceArray {
   DeviceArray(Backend& backend, const std::vector<T>& values)
       : DeviceArray(backend, std::span(values)) {}
 
+  const Buffer& buffer() const { return buffer_; }
   T* data() const { return buffer_ ? static_cast<T*>(buffer_->data()) : nullptr; }
   T* from(int64_t first) const { return buffer_ ? data() + first : nullptr; }
 
@@ -32,6 +33,22 @@ class DeviceArray {
 
  private:
   Buffer buffer_;
+};
+
+// Results that are still on the device, and where on the host they belong.
+struct Pending {
+  std::vector<Fetch> fetches;
+  std::vector<Buffer> buffers;
+
+  template <class T>
+  void Add(const Buffer& from, std::span<T> to) {
+    fetches.push_back({to.data(), from->data(), static_cast<int64_t>(to.size_bytes())});
+    buffers.push_back(from);
+  }
+
+  void Wait(Backend& backend) const {
+    for (const Fetch& fetch : fetches) backend.Download(fetch.to, fetch.from, fetch.bytes);
+  }
 };
 
 // A matrix that owns its memory.

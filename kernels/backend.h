@@ -6,6 +6,7 @@
 #include <variant>
 
 #include "kernels/digest.h"
+#include "kernels/host_task.h"
 #include "kernels/memory.h"
 #include "kernels/rows/combine.h"
 #include "kernels/rows/distil.h"
@@ -90,6 +91,7 @@ class Backend {
   // Waits.
   virtual void Download(void* host, const void* from, int64_t bytes) = 0;
   virtual void Zero(void* data, int64_t bytes) = 0;
+  virtual void Enqueue(HostTask task) = 0;
   virtual void Synchronize() = 0;
 
   virtual void Multiply(const Product& product) = 0;

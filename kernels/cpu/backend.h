@@ -19,6 +19,7 @@ class CpuBackend : public Backend {
   void Upload(void* to, const void* host, int64_t bytes) override;
   void Download(void* host, const void* from, int64_t bytes) override;
   void Zero(void* data, int64_t bytes) override;
+  void Enqueue(HostTask task) override { task.Run(); }
   void Synchronize() override {}
 
   void Multiply(const Product& product) override;

@@ -2,7 +2,6 @@
 
 #include "kernels/cuda/backend.h"
 #include "kernels/cuda/team.cuh"
-#include "kernels/cuda/tune.h"
 
 namespace lossd::cuda {
 namespace {
@@ -25,20 +24,29 @@ __global__ void __launch_bounds__(kMaxThreads, kUsual ? 2 : kBlocksPerSm<Kernel>
   }
 }
 
+// Spreading a wide row over more blocks leaves fewer rows in flight, so that later passes find
+// theirs in L2. Little more than a third of an H100's L2 is good for that.
+int TeamBlocks(int64_t reread_bytes, const Gpu& gpu) {
+  if (gpu.properties.major < 9) return 1;
+  const int64_t in_flight = 2 * gpu.properties.multiProcessorCount * reread_bytes;
+  int blocks = 1;
+  while (blocks < kMaxTeamBlocks && in_flight / blocks > gpu.properties.l2CacheSize * 3 / 8)
+    blocks *= 2;
+  return blocks;
+}
+
 template <class Kernel>
 void Launch(const Kernel& kernel, const Gpu& gpu, cudaStream_t stream) {
   if (kernel.rows() == 0) return;
   const int64_t packs = CeilDiv(kernel.width(), kPack);
-  const bool wide = packs >= 4096;
-  // Spreading a wide row over more threads leaves fewer rows in flight, so they fit in L2.
-  const int team_blocks =
-      Kernel::kPasses > 1 && wide && gpu.properties.major >= 9 ? Tune("T_BLOCKS", 4) : 1;
+  int64_t reread = 0;
+  if constexpr (requires { kernel.reread_bytes(); }) reread = kernel.reread_bytes();
+  const int team_blocks = TeamBlocks(reread, gpu);
   cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {static_cast<unsigned>(team_blocks), 1, 1};
   cudaLaunchConfig_t config{};
   config.gridDim = kernel.rows() * team_blocks;
-  config.blockDim =
-      std::clamp<int64_t>(RoundUp(packs / 4, kWarp), kWarp, Tune("T_THREADS", kMaxThreads));
+  config.blockDim = std::clamp<int64_t>(RoundUp(packs / 4, kWarp), kWarp, kMaxThreads);
   config.stream = stream;
   config.attrs = &cluster;
   config.numAttrs = team_blocks > 1 ? 1 : 0;
@@ -46,8 +54,7 @@ void Launch(const Kernel& kernel, const Gpu& gpu, cudaStream_t stream) {
   if constexpr (requires { kernel.usual(); }) {
     if (kernel.usual()) function = RunRows<Kernel, true>;
   }
-  Check(cudaLaunchKernelEx(&config, function, kernel, team_blocks,
-                           Kernel::kPasses > 1 && Tune("T_PREFETCH", 1)),
+  Check(cudaLaunchKernelEx(&config, function, kernel, team_blocks, reread > 0),
         "launching a row kernel");
 }
 

@@ -22,8 +22,6 @@ struct Term {
 // out[out_rows[i]] = first(i) + second(i) for i < count, summed in fp32 and rounded once.
 // No output row may be named twice, or be another i's input.
 struct CombineRows {
-  static constexpr int kPasses = 1;
-
   int64_t count;
   Matrix out;
   const int32_t* out_rows;  // null: i itself

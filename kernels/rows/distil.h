@@ -143,14 +143,13 @@ struct DistilPair {
 
 // Scores whole rows, and keeps the gradient of each row's value if asked to.
 struct DistilRows {
-  static constexpr int kPasses = 3;
-
   DistilPair pair;
   DistilStats* stats;  // [rows], out
   Matrix kept;         // [rows, V], out, or absent
 
   int64_t rows() const { return pair.teacher.rows; }
   int64_t width() const { return pair.teacher.cols; }
+  int64_t reread_bytes() const { return 8 * width(); }
 
   // Jensen-Shannon of two bf16 heads of one vocabulary, with no bias and no softcap.
   bool usual() const {
@@ -302,8 +301,6 @@ struct DistilRows {
 
 // The gradient of one tile of the student's logits, for rows that DistilRows has scored.
 struct DistilTile {
-  static constexpr int kPasses = 1;
-
   DistilPair pair;  // the vocabulary from `first_col` on
   int first_col;
   const DistilStats* stats;  // [rows]

@@ -34,8 +34,6 @@ LOSSD_HD void DifferentiateRow(Team& team, const Row& products, const LogitOptio
 
 // The gradient of one tile of logits.
 struct DifferentiateLogits {
-  static constexpr int kPasses = 1;
-
   Matrix products;  // [rows, cols] fp32: the vocabulary from `first_col` on
   int first_col;
   LogitOptions options;
@@ -55,8 +53,6 @@ struct DifferentiateLogits {
 
 // kept[row, target] = entry.
 struct SetTargets {
-  static constexpr int kPasses = 1;
-
   Matrix kept;
   const int32_t* targets;
   const float* entries;
@@ -72,8 +68,6 @@ struct SetTargets {
 
 // kept = a * kept + c * class_weight in place, and the target's entry.
 struct RescaleKept {
-  static constexpr int kPasses = 1;
-
   Matrix kept;
   Matrix class_weights;
   const Coefficients* coefficients;
@@ -96,8 +90,6 @@ struct RescaleKept {
 
 // Statistics and gradient of given logits in one launch.
 struct CrossEntropyRows {
-  static constexpr int kPasses = 2;
-
   Matrix logits;  // [N, V]
   LogitOptions options;
   const int32_t* targets;  // [N]; negative where masked
@@ -107,6 +99,7 @@ struct CrossEntropyRows {
 
   int64_t rows() const { return logits.rows; }
   int64_t width() const { return logits.cols; }
+  int64_t reread_bytes() const { return SizeOf(logits.dtype) * width(); }
 
   bool usual() const {
     return options.plain() && logits.InWholePacksOf(DType::kBF16) &&

@@ -63,8 +63,6 @@ struct Pairwise {
 
 // Value and gradient in one launch.
 struct PairwiseRows {
-  static constexpr int kPasses = 1;
-
   Pairwise divergence;
   Matrix x;                // [N, V]
   Matrix y;                // [N, V]

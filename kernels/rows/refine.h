@@ -11,8 +11,6 @@
 namespace lossd {
 
 struct RefineRows {
-  static constexpr int kPasses = 1;
-
   // Logits nearer to 0 than this are off by less than 1.8e-4.
   static float TrackFrom(int64_t width) { return 49152.0f / width; }
 

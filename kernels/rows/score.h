@@ -62,8 +62,6 @@ LOSSD_HD RowStats ScoreRow(Team& team, const Row& products, const LogitOptions& 
 
 // Scores whole rows. If asked to, it keeps kHeadroom * p * slope, and 0 for the target.
 struct ScoreLogits {
-  static constexpr int kPasses = 2;
-
   Matrix products;  // [rows, V] fp32
   LogitOptions options;
   const int32_t* targets;  // [rows]
@@ -72,6 +70,7 @@ struct ScoreLogits {
 
   int64_t rows() const { return products.rows; }
   int64_t width() const { return products.cols; }
+  int64_t reread_bytes() const { return kept ? 4 * width() : 0; }
 
   template <class Team>
   LOSSD_HD void operator()(Team& team, int64_t row) const {

@@ -2,9 +2,9 @@
 //
 // A row kernel is a struct of arguments, written once for every backend:
 //
-//   static constexpr int kPasses;   how often it reads a row; a GPU keeps reread rows in cache
 //   int64_t rows() const;
 //   int64_t width() const;          columns to walk
+//   int64_t reread_bytes() const;   optional: how much of a row it reads more than once
 //   template <class Team> void operator()(Team& team, int64_t row) const;
 //
 // Each backend supplies a Team, the threads that share one row:

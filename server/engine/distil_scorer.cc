@@ -31,7 +31,7 @@ class DistilScorer : public Scorer {
         .products = 1 + static_cast<double>(teacher_model().weight.cols) / student_.weight.cols};
   }
 
-  std::function<void()> Score(RowRange rows, const Matrix& kept, int64_t block_rows) override {
+  Pending Score(RowRange rows, const Matrix& kept, int64_t block_rows) override {
     const DeviceArray targets(in_.backend,
                               std::span(in_.task.targets).subspan(rows.begin, rows.size()));
     const DeviceArray<DistilStats> stats(in_.backend, rows.size());
@@ -47,9 +47,9 @@ class DistilScorer : public Scorer {
                                  stats.from(first), kept.Rows(first, count)});
     }
     in_.scores.distil.resize(in_.task.rows());
-    return [=, this] {
-      stats.Download(in_.backend, std::span(in_.scores.distil).subspan(rows.begin, rows.size()));
-    };
+    Pending pending;
+    pending.Add(stats.buffer(), std::span(in_.scores.distil).subspan(rows.begin, rows.size()));
+    return pending;
   }
 
   bool KeptServes(const Seed& /*seed*/) const override { return true; }

@@ -44,6 +44,7 @@ Result EngineStep::Forward(const TensorMap& inputs, const Context& context, Back
   device_ = backend.device();
   Result result;
   workspace_->Run(context, [&](int64_t bytes) {
+    scores_ = std::make_shared<Scores>();
     result = RunForward({inputs, context, backend, Allowed(bytes)});
   });
   return result;
@@ -99,17 +100,39 @@ Tensor EngineStep::GradientLike(const std::string& input) const {
   return tensor;
 }
 
+TensorMap EngineStep::EnqueueOutputs(const Pending& pending, Backend& backend) const {
+  // The scores are still zeros, which gives the outputs' names, types and shapes.
+  TensorMap outputs = loss_->Outputs(*scores_);
+  HostTask formula{pending.fetches, {}, [loss = loss_, scores = scores_](auto spans) {
+                     auto to = spans.begin();
+                     for (const auto& [name, tensor] : loss->Outputs(*scores)) {
+                       std::copy_n(static_cast<const char*>(tensor.data), tensor.bytes(),
+                                   (to++)->data());
+                     }
+                   }};
+  for (auto& [name, tensor] : outputs) {
+    tensor = Allocated(backend, tensor);
+    formula.outputs.emplace_back(static_cast<char*>(tensor.data), tensor.bytes());
+  }
+  backend.Enqueue(std::move(formula));
+  return outputs;
+}
+
 std::vector<Seed> EngineStep::UnitSeeds(const std::string& output) const {
   std::vector<Seed> seeds(task().rows());
-  loss_->Differentiate(output, {0, task().rows()}, scores_, seeds);
+  loss_->Differentiate(output, {0, task().rows()}, *scores_, seeds);
   return seeds;
 }
 
 std::vector<Seed> EngineStep::Seeds(const TensorMap& upstream, Backend& backend) const {
+  // Allocated and touched before the wait, after which every microsecond leaves the GPU idle.
   std::vector<Seed> seeds(task().rows());
+  std::vector<Seed> unit;
   for (const auto& [name, tensor] : upstream) {
-    const std::vector<Seed> unit = UnitSeeds(name);
+    unit.assign(task().rows(), {});
+    if (tensor.device.is_cpu() || tensor.bytes() == 0) backend.Synchronize();  // for the scores
     const std::vector<double> factors = Convert<double>(OnHost(backend, tensor));
+    loss_->Differentiate(name, {0, task().rows()}, *scores_, unit);
     for (int64_t row = 0; row < task().rows(); ++row) {
       seeds[row].AddScaled(unit[row], factors[tensor.shape.empty() ? 0 : task().positions[row]]);
     }

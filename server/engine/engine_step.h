@@ -36,16 +36,20 @@ class EngineStep : public Step {
   // The gradient of `input`, without memory.
   Tensor GradientLike(const std::string& input) const;
 
+  // The loss's outputs, on the device. They and `scores_` are filled in stream order, so a trainer
+  // goes on to its backward pass while the GPU is still scoring.
+  TensorMap EnqueueOutputs(const Pending& pending, Backend& backend) const;
+
   // Each row's seed for an upstream gradient of 1 on `output`.
   std::vector<Seed> UnitSeeds(const std::string& output) const;
-  // Each row's seed, for outputs that are scalars or shaped like the positions.
+  // Each row's seed, for outputs that are scalars or shaped like the positions. Waits.
   std::vector<Seed> Seeds(const TensorMap& upstream, Backend& backend) const;
 
-  const std::unique_ptr<Loss> loss_;
+  const std::shared_ptr<const Loss> loss_;
   const std::map<std::string, DType> gradients_;
   const v1::Execution execution_;
   const std::shared_ptr<Workspace> workspace_;
-  Scores scores_;
+  std::shared_ptr<Scores> scores_;
 
  private:
   int64_t Allowed(int64_t bytes) const;

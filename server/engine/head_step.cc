@@ -70,7 +70,7 @@ class HeadStep : public EngineStep {
 
     Cache cache{.bytes = plan_.held_bytes};
     int64_t chunks = 0;
-    std::function<void()> wait = [] {};
+    Pending pending;
     if (plan_.kind == Execution::ROW_CHUNKS) {
       chunks = RunChunks(*scorer, cache);
     } else if (rows > 0) {
@@ -78,12 +78,12 @@ class HeadStep : public EngineStep {
       if (plan_.kind == Execution::KEEP) {
         cache.kept = Scratch(call.backend, weight.dtype, rows, weight.rows);
       }
-      wait = scorer->Score({0, rows}, cache.kept, plan_.score_rows);
+      pending = scorer->Score({0, rows}, cache.kept, plan_.score_rows);
       chunks = CeilDiv(rows, plan_.score_rows);
     }
-    if (task().logit_sums) scores_.logit_sums = LogitSums(task(), call.inputs, scorer->model());
-    wait();
-    Result result{loss_->Outputs(scores_),
+    if (task().logit_sums)
+      EnqueueLogitSums(task(), call.inputs, scorer->model(), *scores_, pending);
+    Result result{EnqueueOutputs(pending, call.backend),
                   ReportOf(plan_.kind, *scorer, rows, chunks, plan_.working_bytes)};
     if (plan_.kind == Execution::KEEP || plan_.kind == Execution::ROW_CHUNKS) {
       cache_ = workspace_->Keep(std::move(cache));
@@ -113,8 +113,8 @@ class HeadStep : public EngineStep {
       const RowRange chunk = NextChunk(task(), begin, plan_.chunk_rows);
       const Matrix kept = room.Rows(0, chunk.size());
       begin = chunk.end;
-      scorer.Score(chunk, kept, plan_.score_rows)();
-      loss_->Differentiate("loss", chunk, scores_, seeds);
+      scorer.Score(chunk, kept, plan_.score_rows).Wait(backend);
+      loss_->Differentiate("loss", chunk, *scores_, seeds);
       Selection selection = Select(chunk, seeds);
       if (selection.size() == 0) continue;
       summed_rows_ += selection.size();
@@ -195,7 +195,7 @@ class HeadStep : public EngineStep {
 
   std::unique_ptr<Scorer> MakeScorer(const Call& call, bool forward) {
     const ScorerInputs inputs{
-        task(), call.inputs, call.backend, call.context, execution_.kernels(), scores_, forward};
+        task(), call.inputs, call.backend, call.context, execution_.kernels(), *scores_, forward};
     return task().kind == Task::Kind::kDistil ? MakeDistilScorer(inputs)
                                               : MakeSoftmaxScorer(inputs);
   }

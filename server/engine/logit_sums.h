@@ -6,6 +6,7 @@
 namespace lossd {
 
 // The sum over t and v of x[t] . w[v] + b[v] is (sum x) . (sum w) + T * sum b.
-std::vector<double> LogitSums(const Task& task, const TensorMap& inputs, const BoundModel& model);
+void EnqueueLogitSums(const Task& task, const TensorMap& inputs, const BoundModel& model,
+                      Scores& scores, Pending& pending);
 
 }  // namespace lossd

@@ -29,7 +29,7 @@ class MatrixStep : public EngineStep {
     if (Wants(input()) && task().reduced())
       gradient = Allocated(call.backend, GradientLike(input()));
     Run(call, UnitSeeds("loss"), {}, terms.matrix(), gradient.matrix(), true);
-    Result result{loss_->Outputs(scores_), Report()};
+    Result result{loss_->Outputs(*scores_), Report()};
     if (has_terms()) result.outputs["loss"] = terms;
     unit_gradient_ = gradient;
     return result;
@@ -73,13 +73,13 @@ class MatrixStep : public EngineStep {
       const LogitOptions options{{}, task().model.transform, AsRow(weights, x.cols), task().extras};
       backend.Run(
           CrossEntropyRows{x, options, targets.data(), seeds.data(), stats.data(), gradient});
-      if (fetch) scores_.policy = LiveOf(stats, backend);
+      if (fetch) scores_->policy = LiveOf(stats, backend);
     } else {
       const Matrix y = OnBackend(call.inputs, task().other->hidden, backend).matrix();
       const DeviceArray<float> sums(backend, x.rows);
       backend.Run(PairwiseRows{task().pairwise, x, y, targets.data(), seeds.data(), upstream,
                                sums.data(), terms, gradient});
-      if (fetch) scores_.sums = LiveOf(sums, backend);
+      if (fetch) scores_->sums = LiveOf(sums, backend);
     }
   }
 

@@ -46,9 +46,8 @@ class Scorer {
   virtual const char* kernels() const = 0;
 
   // Enqueues the scoring of `block_rows` at a time, which fills `kept` unless it is absent.
-  // Returns a function that waits for it and stores the results.
-  [[nodiscard]] virtual std::function<void()> Score(RowRange rows, const Matrix& kept,
-                                                    int64_t block_rows) = 0;
+  // The results belong in the step's Scores.
+  [[nodiscard]] virtual Pending Score(RowRange rows, const Matrix& kept, int64_t block_rows) = 0;
 
   // Whether what Score keeps is enough for this seed.
   virtual bool KeptServes(const Seed& seed) const = 0;

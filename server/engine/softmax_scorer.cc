@@ -37,22 +37,18 @@ class SoftmaxScorer : public Scorer {
     return costs;
   }
 
-  std::function<void()> Score(RowRange rows, const Matrix& kept, int64_t block_rows) override {
+  Pending Score(RowRange rows, const Matrix& kept, int64_t block_rows) override {
     const DeviceArray targets(in_.backend,
                               std::span(in_.task.targets).subspan(rows.begin, rows.size()));
-    const auto reference =
-        reference_ ? Enqueue(*reference_, rows, block_rows, targets, {}) : DeviceArray<RowStats>();
-    const auto policy = Enqueue(policy_, rows, block_rows, targets, kept);
-    Scores& scores = in_.scores;
-    scores.reference.resize(reference_ ? in_.task.rows() : 0);
-    scores.policy.resize(in_.task.rows());
-    return [=, this, &scores] {
-      if (reference_) {
-        reference.Download(in_.backend,
-                           std::span(scores.reference).subspan(rows.begin, rows.size()));
-      }
-      policy.Download(in_.backend, std::span(scores.policy).subspan(rows.begin, rows.size()));
+    Pending pending;
+    const auto score = [&](const BoundModel& model, const Matrix& out, std::vector<RowStats>& to) {
+      const DeviceArray<RowStats> stats = Enqueue(model, rows, block_rows, targets, out);
+      to.resize(in_.task.rows());
+      pending.Add(stats.buffer(), std::span(to).subspan(rows.begin, rows.size()));
     };
+    if (reference_) score(*reference_, {}, in_.scores.reference);
+    score(policy_, kept, in_.scores.policy);
+    return pending;
   }
 
   // 16 bits of p give ln p too coarsely for the entropy's gradient, and the slope of a softcap

@@ -23,6 +23,11 @@ std::string Index(const Shape& shape, int64_t position) {
   return Describe(index);
 }
 
+void Reserve(Task& task) {
+  task.positions.reserve(Elements(task.shape));
+  task.targets.reserve(Elements(task.shape));
+}
+
 void AddRowWithoutTarget(Task& task, int64_t position) {
   task.positions.push_back(position);
   task.targets.push_back(0);
@@ -120,6 +125,7 @@ void Inputs::ReadModel(Task& task, const ModelNames& names, int rank, Transform 
   const Tensor& hidden = RequireMatrix(names.hidden, rank);
   task.shape = Leading(hidden.shape);
   task.model = ReadHead(names, hidden, transform);
+  Reserve(task);
 }
 
 void Inputs::ReadOther(Task& task, const ModelNames& names, Transform transform,

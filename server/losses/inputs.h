@@ -57,7 +57,7 @@ class Inputs {
                  bool may_be_wider = false);
   // For a loss on given [N, V] matrices: sets task.model, task.shape and perhaps task.other.
   void ReadMatrices(Task& task, const std::string& first, const std::string& second = "");
-  // Asks for Scores::logit_sums. Packed hidden states must then come with their sequences' sums.
+  // Sets Task::logit_sums. Packed hidden states must then come with their sequences' sums.
   void ReadSequenceSums(Task& task);
 
   // Marks inputs as known but unread, with a warning if `reason` is given and any is present.

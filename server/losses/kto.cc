@@ -33,7 +33,7 @@ class Kto : public SequenceLoss {
         if ((chosen_[sequence] != 0) != chosen) continue;
         const double score = Score(scores.policy, sequence);
         logps += score;
-        logits += scores.logit_sums[sequence];
+        logits += LogitSum(scores, sequence);
         rewards += Reward(score, scores, sequence).value;
         sums["loss"] += Term(score, scores, sequence).value;
       }

@@ -51,7 +51,7 @@ struct Task {
 
   bool extras = false;      // RowStats::argmax() and logit_sum are read
   bool smooths = false;     // Seed::logit_sum is used
-  bool logit_sums = false;  // Scores::logit_sums is read
+  bool logit_sums = false;  // Scores::product_sums and bias_sum are read
   std::vector<float> class_weights;
   Distillation distillation;
   Pairwise pairwise{};
@@ -73,8 +73,11 @@ struct Scores {
   std::vector<RowStats> reference;
   std::vector<DistilStats> distil;
   std::vector<float> sums;
-  // By sequence: the sum of all its T * V logits, masked positions included.
-  std::vector<double> logit_sums;
+
+  // With Task::logit_sums: each sequence's sum of its T * V products, masked positions included,
+  // and the sum of the bias.
+  std::vector<float> product_sums;
+  float bias_sum = 0;
 };
 
 struct RowRange {

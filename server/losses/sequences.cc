@@ -104,8 +104,8 @@ TensorMap PairedLoss::Outputs(const Scores& scores) const {
     by_pair["rejected_logps"].push_back(pair.rejected_score.value);
     by_pair["chosen_rewards"].push_back(pair.chosen_reward.value);
     by_pair["rejected_rewards"].push_back(pair.rejected_reward.value);
-    chosen_logits += scores.logit_sums[index];
-    rejected_logits += scores.logit_sums[pairs() + index];
+    chosen_logits += LogitSum(scores, index);
+    rejected_logits += LogitSum(scores, pairs() + index);
   }
   const double entries = AtLeastOne(1.0 * pairs() * task_.shape[1] * task_.model.vocab);
   const double nll = Nll(scores);

@@ -27,6 +27,9 @@ class SequenceLoss : public Loss {
   double Score(const std::vector<RowStats>& stats, int64_t sequence) const;
   // `score` is the policy's.
   Dual Reward(Dual score, const Scores& scores, int64_t sequence) const;
+  double LogitSum(const Scores& scores, int64_t sequence) const {
+    return scores.product_sums[sequence] + static_cast<double>(scores.bias_sum) * task_.shape[1];
+  }
   // -sum logp / n over the rows of the NLL term.
   double Nll(const Scores& scores) const;
 

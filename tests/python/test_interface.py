@@ -9,11 +9,11 @@ import re
 import pytest
 import torch
 import torch.distributed as dist
-from cases import flatten
-from draws import NAMES, Sizes, draw, plain_grpo, plain_logprobs
 
 import lossd
 import lossd.torch
+from cases import flatten
+from draws import NAMES, Sizes, draw, plain_grpo, plain_logprobs
 
 PAIRED = "lin_weight _input target bias"
 DISTIL = (
@@ -37,16 +37,28 @@ SIGNATURES = {
         "chunk_size loss_type label_smoothing discopop_tau",
         f"{PAIRED} ref_input ref_weight ref_bias",
     ),
-    "FusedLinearCPOLoss": ("ignore_index beta alpha label_smoothing compute_nll_loss compiled average_log_prob chunk_size", PAIRED),
-    "FusedLinearSimPOLoss": ("ignore_index beta alpha label_smoothing compute_nll_loss compiled gamma chunk_size", PAIRED),
-    "FusedLinearORPOLoss": ("ignore_index beta compute_nll_loss compiled chunk_size", f"{PAIRED} nll_target"),
+    "FusedLinearCPOLoss": (
+        "ignore_index beta alpha label_smoothing compute_nll_loss compiled average_log_prob chunk_size",
+        PAIRED,
+    ),
+    "FusedLinearSimPOLoss": (
+        "ignore_index beta alpha label_smoothing compute_nll_loss compiled gamma chunk_size",
+        PAIRED,
+    ),
+    "FusedLinearORPOLoss": (
+        "ignore_index beta compute_nll_loss compiled chunk_size",
+        f"{PAIRED} nll_target",
+    ),
     "FusedLinearKTOLoss": (
         "ignore_index beta compiled use_ref_model average_log_prob chunk_size",
         "_input lin_weight target bias preference_labels ref_input ref_weight ref_bias kl",
     ),
     "FusedLinearJSDLoss": DISTIL,
     "FusedLinearCosineSimilarityLoss": DISTIL,
-    "FusedLinearJSD": ("jsd_beta ignore_index temperature accum_dtype", "student_input student_weight teacher_input teacher_weight shift_labels"),
+    "FusedLinearJSD": (
+        "jsd_beta ignore_index temperature accum_dtype",
+        "student_input student_weight teacher_input teacher_weight shift_labels",
+    ),
     "FusedLinearCrossEntropyLoss": (
         "ce_weight ignore_index lse_square_scale label_smoothing reduction softcap return_z_loss "
         "accum_dtype use_token_scaling return_token_accuracy return_predicted_tokens",
@@ -92,7 +104,9 @@ def test_everything_can_be_passed_by_position(name):
 def outline(result):
     """The nesting of a result, with each tensor as its shape."""
     if isinstance(result, torch.Tensor):
-        return list(result.shape) if result.dtype == torch.float32 else (result.dtype, *result.shape)
+        return (
+            list(result.shape) if result.dtype == torch.float32 else (result.dtype, *result.shape)
+        )
     if dataclasses.is_dataclass(result):
         return {key: outline(value) for key, value in vars(result).items() if value is not None}
     assert isinstance(result, tuple)
@@ -117,12 +131,20 @@ METRICS = ([2], [2], [], [], [], [2], [2])
         ("FusedLinearJSD", {}, []),
         ("FusedLinearCrossEntropyLoss", {"reduction": "none"}, [36]),
         ("FusedLinearCrossEntropyLoss", {"return_z_loss": True}, {"loss": [], "z_loss": []}),
-        ("CrossEntropyLoss", {"return_predicted_tokens": True}, {"loss": [], "predicted_tokens": (torch.int64, 36)}),
+        (
+            "CrossEntropyLoss",
+            {"return_predicted_tokens": True},
+            {"loss": [], "predicted_tokens": (torch.int64, 36)},
+        ),
         ("KLDIVLoss", {"reduce": False}, [36, 131]),
         ("JSD", {}, []),
         ("TVDLoss", {"reduction": "none"}, [36, 131]),
         ("logprobs", {}, {"logp": [4, 9]}),
-        ("logprobs", {"outputs": ("is_top1", "lse")}, {"lse": [4, 9], "is_top1": (torch.bool, 4, 9)}),
+        (
+            "logprobs",
+            {"outputs": ("is_top1", "lse")},
+            {"lse": [4, 9], "is_top1": (torch.bool, 4, 9)},
+        ),
         ("divergence", {}, ([4, 9], [4, 9])),
     ],
 )
@@ -135,7 +157,11 @@ def test_what_is_returned(name, options, want, device, route):
 
 @pytest.mark.parametrize(
     ("legacy", "reduction"),
-    [({"size_average": False}, "sum"), ({"reduce": False, "size_average": True}, "none"), ({"reduce": True}, "mean")],
+    [
+        ({"size_average": False}, "sum"),
+        ({"reduce": False, "size_average": True}, "none"),
+        ({"reduce": True}, "mean"),
+    ],
 )
 def test_kl_s_legacy_arguments_override_the_reduction(legacy, reduction):
     assert lossd.torch.KLDIVLoss(reduction="batchmean", **legacy).reduction == reduction
@@ -153,7 +179,14 @@ def ids_with(value):
 REFUSALS = [
     (GRPO, {"loss_type": "ppo"}, "loss_type: got 'ppo', want one of 'grpo', 'bnpo'"),
     (GRPO, {"importance_sampling_level": "batch"}, "importance_sampling_level: got 'batch'"),
-    *((GRPO, {"loss_type": kind, "importance_sampling_level": "sequence"}, f"want 'token' with loss_type '{kind}'") for kind in ("cispo", "sapo", "vespo")),
+    *(
+        (
+            GRPO,
+            {"loss_type": kind, "importance_sampling_level": "sequence"},
+            f"want 'token' with loss_type '{kind}'",
+        )
+        for kind in ("cispo", "sapo", "vespo")
+    ),
     (GRPO, {"loss_type": "dr_grpo"}, "max_completion_length: got nothing"),
     (GRPO, {"loss_type": "dr_grpo", "max_completion_length": 0}, "max_completion_length: got 0"),
     (GRPO, {"delta": 0.0}, "delta: got 0, want a number above 0"),
@@ -162,14 +195,25 @@ REFUSALS = [
     (GRPO, {"beta": math.nan}, "beta: got nan"),
     (GRPO, {"beta": "0.1"}, "beta: got '0.1', want a number"),
     (GRPO, {"ref_per_token_logps": None}, "ref_per_token_logps: got nothing"),
-    (GRPO, {"ref_per_token_logps": None, "ref_input": torch.zeros(4, 9, 5)}, "ref_weight: got nothing"),
+    (
+        GRPO,
+        {"ref_per_token_logps": None, "ref_input": torch.zeros(4, 9, 5)},
+        "ref_weight: got nothing",
+    ),
     (GRPO, {"attention_mask": None}, "attention_mask: got nothing"),
     (GRPO, {"attention_mask": torch.ones(4, 8)}, "attention_mask.shape: got [4, 8], want [4, 9]"),
     (GRPO, {"advantages": torch.ones(9)}, "advantages.shape: got [9], want [4] or"),
     (GRPO, {"advantages": [1.0] * 4}, "advantages: got list, want a tensor"),
     (GRPO, {"vllm_is_ratio": torch.ones(1, 9)}, "vllm_is_ratio.shape: got [1, 9]"),
     (GRPO, {"num_items_in_batch": torch.ones(2)}, "num_items_in_batch.shape: got [2]"),
-    *((GRPO, {"selected_token_ids": ids_with(bad)}, f"selected_token_ids[2, 5]: got {bad}, want a token id in [0, 131)") for bad in (131, -5, 2**32 + 1)),
+    *(
+        (
+            GRPO,
+            {"selected_token_ids": ids_with(bad)},
+            f"selected_token_ids[2, 5]: got {bad}, want a token id in [0, 131)",
+        )
+        for bad in (131, -5, 2**32 + 1)
+    ),
     (GRPO, {"selected_token_ids": torch.zeros(4, 9)}, "selected_token_ids.dtype: got float32"),
     (GRPO, {"_input": torch.zeros(36, 24)}, "_input.shape: got [36, 24], want 3 dimensions"),
     (GRPO, {"_input": torch.zeros(4, 9, 24).long()}, "_input.dtype: got int64"),
@@ -187,21 +231,53 @@ REFUSALS = [
     (DPO, {"loss_type": "discopop", "discopop_tau": 0}, "discopop_tau: got 0"),
     (DPO, {"ref_input": None}, "ref_input: got nothing"),
     (DPO, {"ref_input": torch.zeros(4, 8, 32)}, "ref_input.shape: got [4, 8, 32]"),
-    (DPO, {"ref_weight": torch.zeros(140, 32), "ref_bias": None}, "ref_weight.shape[0]: got 140, want 131"),
+    (
+        DPO,
+        {"ref_weight": torch.zeros(140, 32), "ref_bias": None},
+        "ref_weight.shape[0]: got 140, want 131",
+    ),
     (DPO, {"target": ids_with(131)}, "target[2, 5]: got 131"),
-    *((f"FusedLinear{kind}Loss", {"_input": torch.zeros(3, 9, 24), "target": ids_with(0)[:3]}, "_input.shape[0]: got 3, want an even number") for kind in ("CPO", "SimPO", "ORPO")),
-    (DPO, {"use_ref_model": False, "_input": torch.zeros(3, 9, 24), "target": ids_with(0)[:3]}, "want an even number"),
+    *(
+        (
+            f"FusedLinear{kind}Loss",
+            {"_input": torch.zeros(3, 9, 24), "target": ids_with(0)[:3]},
+            "_input.shape[0]: got 3, want an even number",
+        )
+        for kind in ("CPO", "SimPO", "ORPO")
+    ),
+    (
+        DPO,
+        {"use_ref_model": False, "_input": torch.zeros(3, 9, 24), "target": ids_with(0)[:3]},
+        "want an even number",
+    ),
     ("FusedLinearORPOLoss", {"nll_target": ids_with(-1).flip(0)}, "nll_target[1, 5]: got -1"),
     ("FusedLinearKTOLoss", {"preference_labels": None}, "preference_labels: got nothing"),
     ("FusedLinearKTOLoss", {"kl": torch.zeros(3)}, "kl.shape: got [3]"),
     ("FusedLinearJSDLoss", {"beta": 1.5}, "beta: got 1.5, want a number in [0, 1]"),
-    ("FusedLinearJSDLoss", {"teacher_weight": torch.zeros(33, 32), "teacher_bias": None}, "got 33, want at least 131"),
+    (
+        "FusedLinearJSDLoss",
+        {"teacher_weight": torch.zeros(33, 32), "teacher_bias": None},
+        "got 33, want at least 131",
+    ),
     ("FusedLinearJSD", {"teacher_weight": torch.zeros(140, 32)}, "got 140, want 131"),
     ("FusedLinearJSD", {"jsd_beta": -0.1}, "jsd_beta: got -0.1"),
     ("divergence", {"teacher_softcap": -1.0}, "teacher_softcap: got -1"),
-    *((name, {"temperature": 0}, "temperature: got 0") for name in (GRPO, "logprobs", "divergence", "FusedLinearJSD", "FusedLinearJSDLoss", "FusedLinearCosineSimilarityLoss")),
+    *(
+        (name, {"temperature": 0}, "temperature: got 0")
+        for name in (
+            GRPO,
+            "logprobs",
+            "divergence",
+            "FusedLinearJSD",
+            "FusedLinearJSDLoss",
+            "FusedLinearCosineSimilarityLoss",
+        )
+    ),
     *((name, {"softcap": 0}, "softcap: got 0") for name in (CE, "CrossEntropyLoss", "logprobs")),
-    *((name, {"reduction": "avg"}, "reduction: got 'avg'") for name in (CE, "CrossEntropyLoss", "KLDIVLoss", "TVDLoss")),
+    *(
+        (name, {"reduction": "avg"}, "reduction: got 'avg'")
+        for name in (CE, "CrossEntropyLoss", "KLDIVLoss", "TVDLoss")
+    ),
     (CE, {"label_smoothing": 1.1}, "label_smoothing: got 1.1"),
     (CE, {"ce_weight": torch.ones(5)}, "ce_weight.shape: got [5], want [131]"),
     ("CrossEntropyLoss", {"target": torch.full((36,), 131)}, "target[0]: got 131"),
@@ -215,7 +291,9 @@ REFUSALS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "changes", "message"), REFUSALS, ids=[row[2][:40] for row in REFUSALS])
+@pytest.mark.parametrize(
+    ("name", "changes", "message"), REFUSALS, ids=[row[2][:40] for row in REFUSALS]
+)
 def test_refusals(name, changes, message, device, route):
     case = plain(name, **changes)
     inputs = {

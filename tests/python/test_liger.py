@@ -5,10 +5,10 @@ import inspect
 
 import pytest
 import torch
-from cases import assert_close
-from test_conformance import CASES
 
 import lossd.torch
+from cases import assert_close
+from test_conformance import CASES
 
 liger = pytest.importorskip("liger_kernel.chunked_loss")
 
@@ -26,7 +26,19 @@ DIFFERENT = {
     "kto-average-chunked": "chunk_size above 1 raises",
 }
 CHUNKED = [
-    name for name, (case, _, _) in CASES.items() if case.name in ("FusedLinearGRPOLoss", "FusedLinearDPOLoss", "FusedLinearCPOLoss", "FusedLinearSimPOLoss", "FusedLinearORPOLoss", "FusedLinearKTOLoss", "FusedLinearJSDLoss", "FusedLinearCosineSimilarityLoss")
+    name
+    for name, (case, _, _) in CASES.items()
+    if case.name
+    in (
+        "FusedLinearGRPOLoss",
+        "FusedLinearDPOLoss",
+        "FusedLinearCPOLoss",
+        "FusedLinearSimPOLoss",
+        "FusedLinearORPOLoss",
+        "FusedLinearKTOLoss",
+        "FusedLinearJSDLoss",
+        "FusedLinearCosineSimilarityLoss",
+    )
 ]
 pytestmark = pytest.mark.filterwarnings("ignore:.*padded with zeros")
 
@@ -55,7 +67,9 @@ def test_we_differ_where_the_manual_says_so(name):
 @pytest.mark.parametrize("name", sorted({CASES[name][0].name for name in CHUNKED}))
 def test_arguments_and_defaults_are_the_same(name):
     def described(function):
-        return [(each.name, each.default) for each in inspect.signature(function).parameters.values()]
+        return [
+            (each.name, each.default) for each in inspect.signature(function).parameters.values()
+        ]
 
     ours, theirs = getattr(lossd.torch, name), getattr(liger, f"Liger{name}")
     assert described(ours.__init__) == described(theirs.__init__)

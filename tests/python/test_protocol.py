@@ -8,6 +8,7 @@ import time
 import grpc
 import pytest
 from google.protobuf import descriptor_pool, json_format, message_factory
+
 from servers import Server, wait_until
 
 health = pytest.importorskip("grpc_health.v1.health_pb2")
@@ -25,7 +26,9 @@ CALL = {"loss": {"linear_cross_entropy": {}}, "inputs": INPUTS, "gradients": {"l
 class Wire:
     def __init__(self, address, *options):
         self.channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0), *options])
-        pool = descriptor_pool.DescriptorPool(reflection.ProtoReflectionDescriptorDatabase(self.channel))
+        pool = descriptor_pool.DescriptorPool(
+            reflection.ProtoReflectionDescriptorDatabase(self.channel)
+        )
         self.methods = pool.FindServiceByName("lossd.v1.Lossd").methods_by_name
         self.releases = queue.SimpleQueue()
         self.lease_stream = self.call("Lease", iter(self.releases.get, None))
@@ -33,7 +36,9 @@ class Wire:
 
     def call(self, name, request, extra=b""):
         method = self.methods[name]
-        sent, received = map(message_factory.GetMessageClass, (method.input_type, method.output_type))
+        sent, received = map(
+            message_factory.GetMessageClass, (method.input_type, method.output_type)
+        )
         kind = self.channel.unary_unary if isinstance(request, dict) else self.channel.stream_stream
         stub = kind(
             f"/lossd.v1.Lossd/{name}",
@@ -84,14 +89,18 @@ def fails(code, message):
 
 def test_health(wire):
     for service in ("", "lossd.v1.Lossd"):
-        reply = health_grpc.HealthStub(wire.channel).Check(health.HealthCheckRequest(service=service))
+        reply = health_grpc.HealthStub(wire.channel).Check(
+            health.HealthCheckRequest(service=service)
+        )
         assert reply.status == health.HealthCheckResponse.SERVING
 
 
 def test_one_unary_call_gives_the_loss_and_gradients(wire):
     reply = wire.call("Compute", {"call": CALL, "as_values": True})
     assert list(reply.outputs["loss"].values) == pytest.approx([math.log(3)])
-    assert list(reply.gradients["lin_weight"].values) == pytest.approx([1 / 3, 0, 1 / 3, 0, -2 / 3, 0])
+    assert list(reply.gradients["lin_weight"].values) == pytest.approx(
+        [1 / 3, 0, 1 / 3, 0, -2 / 3, 0]
+    )
     assert reply.report.rows == 1
 
 
@@ -103,7 +112,9 @@ def test_a_stored_head_chunks_and_backward(wire):
     (known,) = wire.stream("PutHead", weight | {"id": stored.head.id})
     assert known == stored
 
-    (forward,) = wire.stream("Forward", {"call": with_input("lin_weight", {"head": stored.head.id})})
+    (forward,) = wire.stream(
+        "Forward", {"call": with_input("lin_weight", {"head": stored.head.id})}
+    )
     backward = {"step": forward.result.step, "upstream": {"loss": {"values": [3]}}}
     (reply,) = wire.stream("Backward", backward)
     values = memoryview(reply.result.gradients["lin_weight"].data).cast("f")
@@ -134,9 +145,15 @@ def test_packed_rows(wire):
         (with_input("_input", {"shape": [2, 2], "streamed": True}), "want inline data"),
         (with_input("_input", INPUTS["_input"] | {"packed_rows": 2}), "want the 1 live positions"),
         (with_input("_input", INPUTS["_input"] | {"packed_rows": 3}), "packed_rows: got 3"),
-        (with_input("_input", INPUTS["_input"] | {"dtype": "FLOAT16"}), "lin_weight.dtype: got float32"),
+        (
+            with_input("_input", INPUTS["_input"] | {"dtype": "FLOAT16"}),
+            "lin_weight.dtype: got float32",
+        ),
         (with_input("target", INPUTS["target"] | {"values": [1.5, 0]}), "target.values: got 1.5"),
-        (with_input("target", INPUTS["target"] | {"values": [0, 2**32 + 1]}), "target[1]: got 4294967297"),
+        (
+            with_input("target", INPUTS["target"] | {"values": [0, 2**32 + 1]}),
+            "target[1]: got 4294967297",
+        ),
         (with_input("target", INPUTS["target"] | {"packed_rows": 1}), "target.packed_rows"),
         (CALL | {"gradients": {"target": {}}}, "gradients: got 'target'"),
         (CALL | {"gradients": {"bias": {}}}, "gradients: got 'bias'"),
@@ -167,7 +184,9 @@ def test_a_field_from_a_later_version_is_refused(wire):
 )
 def test_bad_chunks_are_refused(more, message, wire):
     with fails("INVALID_ARGUMENT", message):
-        wire.stream("Forward", {"call": with_input("_input", {"shape": [2, 2], "streamed": True})}, *more)
+        wire.stream(
+            "Forward", {"call": with_input("_input", {"shape": [2, 2], "streamed": True})}, *more
+        )
     assert wire.holds() == (0, 0, 0)
 
 
@@ -199,7 +218,9 @@ def test_a_bad_backward_ends_its_step(wire):
 
 
 def test_pings_do_not_end_a_long_call(server):
-    eager = Wire(server.address, ("grpc.keepalive_time_ms", 1000), ("grpc.http2.max_pings_without_data", 0))
+    eager = Wire(
+        server.address, ("grpc.keepalive_time_ms", 1000), ("grpc.http2.max_pings_without_data", 0)
+    )
 
     def slowly():
         time.sleep(9)

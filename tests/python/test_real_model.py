@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
+
 from cases import DTYPES, Case, relative_error
 from draws import Draw
 from plans import PLANS, forced
-from safetensors.torch import load_file
 
 RECORDED = load_file(Path(__file__).parents[1] / "data/smollm2.safetensors")
 
@@ -15,8 +16,12 @@ RECORDED = load_file(Path(__file__).parents[1] / "data/smollm2.safetensors")
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("plan", PLANS)
 def test_a_real_model_matches_float64(plan, dtype, device, route):
-    hidden, weight, ids, mask, advantages = (RECORDED[name] for name in ("hidden", "weight", "ids", "mask", "advantages"))
-    scoring = Case("logprobs", {}, {"hidden": hidden, "weight": weight, "ids": ids, "mask": mask}, ())
+    hidden, weight, ids, mask, advantages = (
+        RECORDED[name] for name in ("hidden", "weight", "ids", "mask", "advantages")
+    )
+    scoring = Case(
+        "logprobs", {}, {"hidden": hidden, "weight": weight, "ids": ids, "mask": mask}, ()
+    )
     scoring = scoring.to(device, DTYPES[dtype])
     logp = scoring.expected().outputs[0]
     logp_error = (scoring.run().outputs[0] - logp).abs().max()
@@ -35,7 +40,10 @@ def test_a_real_model_matches_float64(plan, dtype, device, route):
     case = case.to(device, DTYPES[dtype])
     with forced(case, plan, max_rows=70, max_columns=512):
         got = case.check()
-    errors = [relative_error(got.gradients[name], want) for name, want in case.expected().gradients.items()]
+    errors = [
+        relative_error(got.gradients[name], want)
+        for name, want in case.expected().gradients.items()
+    ]
     print(f"{dtype} {plan}: logp {logp_error:.1e}, hidden {errors[0]:.1e}, weight {errors[1]:.1e}")
     assert logp_error < 5e-4
     assert max(errors) < 5e-3

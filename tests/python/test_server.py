@@ -12,12 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from cases import Run, flatten
-from draws import Sizes, draw, plain_grpo, plain_logprobs
-from servers import Server, run_lossd, wait_until
 
 import lossd
 import lossd.torch
+from cases import Run, flatten
+from draws import Sizes, draw, plain_grpo, plain_logprobs
+from servers import Server, run_lossd, wait_until
 
 
 @pytest.fixture
@@ -48,7 +48,10 @@ def test_help_and_version():
         (["--listen", "127.0.0.1:99999"], "want HOST:PORT"),
         (["--listen", "0.0.0.0:0"], "--insecure"),
         (["--listen", "unix:/no/such/folder/socket"], "No such file"),
-        (["--listen", "127.0.0.1:0", "--device", "cuda:99"], "GPU" if torch.cuda.is_available() else "CUDA"),
+        (
+            ["--listen", "127.0.0.1:0", "--device", "cuda:99"],
+            "GPU" if torch.cuda.is_available() else "CUDA",
+        ),
     ],
 )
 def test_bad_flags_are_named(flags, message):
@@ -61,7 +64,12 @@ def test_status_shows_the_device_and_what_is_held(own_client, device):
     case = plain_grpo().to(device, torch.bfloat16)
     _loss = case.call(case.leaves())
     shown = run_lossd("status", env=os.environ | {"LOSSD_ADDRESS": own_client.address}).stdout
-    for text in (f"device     {device}", "open steps 1", "version 1  bfloat16 [131, 24]", "clients    1"):
+    for text in (
+        f"device     {device}",
+        "open steps 1",
+        "version 1  bfloat16 [131, 24]",
+        "clients    1",
+    ):
         assert text in shown
     assert ("onednn" if device == "cpu" else "cublas") in shown
 
@@ -171,7 +179,10 @@ def test_tensors_larger_than_one_message(device, client):
 @pytest.mark.large
 def test_a_head_larger_than_two_gibibytes(gpu, shared_server):
     weight = torch.randn(151_936, 4096, device=gpu).div_(30).requires_grad_()
-    hidden, ids = torch.randn(4, 4096, device=gpu), torch.tensor([0, 1, 151_934, 151_935], device=gpu)
+    hidden, ids = (
+        torch.randn(4, 4096, device=gpu),
+        torch.tensor([0, 1, 151_934, 151_935], device=gpu),
+    )
     (want,) = torch.autograd.grad(lossd.torch.logprobs(hidden, weight, ids).logp.sum(), weight)
     with lossd.connect(shared_server(gpu).address):
         (got,) = torch.autograd.grad(lossd.torch.logprobs(hidden, weight, ids).logp.sum(), weight)
@@ -261,7 +272,9 @@ def test_forked_workers_leave_the_parent_unharmed():
     case = plain_grpo()
     with Server() as server, lossd.connect(server.address):
         pending, _ = case.call(case.leaves())
-        loader = torch.utils.data.DataLoader(range(4), num_workers=2, multiprocessing_context="fork")
+        loader = torch.utils.data.DataLoader(
+            range(4), num_workers=2, multiprocessing_context="fork"
+        )
         for _ in loader:
             case.check()
         ours, theirs = multiprocessing.Pipe()

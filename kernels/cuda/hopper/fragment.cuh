@@ -123,7 +123,7 @@ struct TileWriter {
       cute::tma_store_fence();
       __syncwarp();
       if (Lane() == 0) {
-        Store(buffer, first_col + part * kStoreCols);
+        if (!(hints & 8)) Store(buffer, first_col + part * kStoreCols);
         cute::tma_store_arrive();
       }
     }

@@ -45,6 +45,7 @@ __device__ __forceinline__ void Feed(Shared& shared, const Maps& maps, const Sch
       static_cast<uint64_t>(schedule.hints & 1 ? cute::TMA::CacheHintSm90::EVICT_LAST
                                                : cute::TMA::CacheHintSm90::EVICT_NORMAL);
   const int rank = cute::block_rank_in_cluster();
+  if (schedule.hints & 16) __nanosleep((blockIdx.x / 2 * 5 % 66) * schedule.depth_steps * 10);
   Ring ring;
   schedule.ForEach([&](const Work& work) {
     for (int tile = work.first_tile; tile < work.end_tile; ++tile) {

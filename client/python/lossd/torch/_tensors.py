@@ -73,7 +73,7 @@ def adopt(exported: _core.Exported, device: torch.device) -> Tensor:
     if memory is None:
         return torch.empty(shape, dtype=_DTYPES[number - 1], device=device)
     # Autograd forbids in-place changes, such as `loss /= n`, to a view that a Function returns.
-    return memory.view(_DTYPES[number - 1]).view(shape).detach().to(device, non_blocking=True)
+    return memory.view(_DTYPES[number - 1]).view(shape).detach().to(device)
 
 
 def where(device: torch.device) -> _core.Where:
