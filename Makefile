@@ -16,7 +16,7 @@ demo: build
 	$(BIN)/python examples/demo.py
 
 test: build
-	build/tests/cpp/lossd_tests --gtest_brief=1
+	build/lossd_tests --gtest_brief=1
 	$(MAKE) --no-print-directory -o build lint
 	$(BIN)/pytest -q
 

@@ -1,0 +1,92 @@
+#include "client/cpp/client.h"
+
+#include <spdlog/spdlog.h>
+
+#include "client/cpp/calls.h"
+#include "client/cpp/packing.h"
+#include "server/engine/engine.h"
+#include "server/losses/registry.h"
+#include "server/rpc/server.h"
+#include "tests/cpp/helpers.h"
+
+namespace lossd {
+namespace {
+
+class ClientTest : public DeviceTest {
+ protected:
+  calls::ModelInputs Model(Shape shape, int seed) {
+    shape.push_back(8);
+    return {Put(Random(DType::kBF16, shape, seed)), Put(Random(DType::kBF16, {11, 8}, seed + 1))};
+  }
+
+  std::vector<Request> OneOfEachLoss() {
+    const auto policy = Model({2, 3}, 1);
+    const auto reference = Model({2, 3}, 3);
+    const auto student = Model({3}, 5);
+    const auto teacher = Model({3}, 7);
+    const Tensor grid = Numbers(DType::kI64, {2, 3}, {1, 2, -100, 10, -100, 0});
+    const Tensor mask = Numbers(DType::kBool, {2, 3}, {1, 1, 0, 1, 0, 1});
+    const Tensor labels = Numbers(DType::kI32, {3}, {7, -100, 0});
+    const Tensor sides = Numbers(DType::kF32, {2}, {1, 0});
+    return {calls::Logprobs({}, policy, grid, mask),
+            calls::Grpo({}, policy, {grid, mask, sides, {}, {}, reference}),
+            calls::Dpo({}, policy, grid, reference),
+            calls::Cpo({}, policy, grid),
+            calls::Simpo({}, policy, grid),
+            calls::Orpo({}, policy, grid, grid),
+            calls::Kto({}, policy, grid, sides, {}, Scalar(0.5)),
+            calls::LinearCrossEntropy({}, student, labels),
+            calls::DistilJsd({}, student, teacher, labels),
+            calls::DistilCosine({}, student, teacher, labels),
+            calls::LinearJsd({}, student, teacher, labels),
+            calls::Divergence({}, policy, reference, mask),
+            calls::CrossEntropy({}, student.hidden, labels),
+            calls::KlDiv({}, student.hidden, teacher.hidden),
+            calls::Jsd({}, student.hidden, teacher.hidden, labels),
+            calls::Tvd({}, student.hidden, teacher.hidden, labels)};
+  }
+
+  // Outputs and gradients by name.
+  std::map<std::string, std::vector<double>> Run(Executor& executor, const Request& request) {
+    const Context context{{GetParam()}};
+    Result result = executor.Forward(request, context);
+    TensorMap upstream;
+    for (const char* name : {"loss", "logp", "divergence"}) {
+      if (result.outputs.contains(name))
+        upstream[name] = Random(DType::kF32, result.outputs[name].shape, 9);
+    }
+    result.outputs.merge(result.step->Backward(request.inputs, upstream, context).tensors);
+    std::map<std::string, std::vector<double>> values;
+    for (const auto& [name, tensor] : result.outputs) values[name] = Get(tensor);
+    return values;
+  }
+};
+LOSSD_ON_EACH_DEVICE(ClientTest);
+
+TEST_P(ClientTest, EveryLossHasACallAndAServerMatchesTheEngine) {
+  spdlog::set_level(spdlog::level::warn);
+  const Server server({.listen = "127.0.0.1:0", .device = GetParam()});
+  Client client(server.address());
+  Engine engine;
+  std::set<int> kinds;
+  for (const Request& request : OneOfEachLoss()) {
+    const auto want = Run(engine, request);
+    EXPECT_EQ(Run(client, request), want) << request.loss.DebugString();
+    EXPECT_THAT(want.at(request.gradients.begin()->first), testing::Contains(testing::Ne(0)));
+    kinds.insert(request.loss.kind_case());
+  }
+  EXPECT_EQ(kinds.size(), v1::Loss::descriptor()->field_count());
+  EXPECT_EQ(Client::StatusOf(server.address()).steps(), 0);
+}
+
+TEST_P(ClientTest, MaskedRowsAreDroppedBeforeTheyAreSent) {
+  Request request = OneOfEachLoss()[2];
+  const auto loss = MakeLoss(request.loss, request.inputs, *backend_).loss;
+  PackInputs(loss->task(), loss->task().LivePositions(), *backend_, request.inputs);
+  EXPECT_EQ(request.inputs.at("_input").bytes(), 4 * 8 * 2);
+  EXPECT_EQ(request.inputs.at("ref_input").bytes(), 4 * 8 * 2);
+  EXPECT_EQ(request.inputs.at("_input_sums").shape, (Shape{2, 8}));
+}
+
+}  // namespace
+}  // namespace lossd

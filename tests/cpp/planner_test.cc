@@ -1,0 +1,90 @@
+#include "server/engine/planner.h"
+
+#include "server/engine/size.h"
+#include "tests/cpp/helpers.h"
+
+namespace lossd {
+namespace {
+
+using v1::Execution;
+constexpr int64_t kMiB = 1 << 20;
+
+// A bf16 head of 128,256 by 4,096 on the fused kernels.
+Problem Training(int64_t rows) {
+  return {.rows = rows,
+          .width = 4096,
+          .vocab = 128'256,
+          .element_bytes = 2,
+          .costs = {.score_per_row = 12'292, .tile_per_row = 8192, .best_rows = 32'768},
+          .hidden_gradient = true,
+          .weight_gradient = true,
+          .gradient_bytes = (rows + 128'256) * 4096 * 2,
+          .reduced = true};
+}
+
+TEST(PlannerTest, TakesThreeProductsWheneverTheyFit) {
+  EXPECT_EQ(PlanStep(Training(16'384), 5120 * kMiB, {}).kind, Execution::KEEP);
+  EXPECT_EQ(PlanStep(Training(163'840), 5120 * kMiB, {}).kind, Execution::ROW_CHUNKS);
+  EXPECT_EQ(PlanStep(Training(16'384), 512 * kMiB, {}).kind, Execution::RECOMPUTE);
+
+  Problem frozen = Training(16'384);
+  frozen.weight_gradient = false;
+  EXPECT_EQ(PlanStep(frozen, 512 * kMiB, {}).kind, Execution::ROW_CHUNKS);
+  frozen.hidden_gradient = false;
+  EXPECT_EQ(PlanStep(frozen, 512 * kMiB, {}).kind, Execution::DIRECT);
+}
+
+TEST(PlannerTest, RecomputesWhatCannotBeChunked) {
+  Problem problem = Training(163'840);
+  problem.largest_group = 81'920;
+  EXPECT_EQ(PlanStep(problem, 5120 * kMiB, {}).kind, Execution::RECOMPUTE);
+  problem = Training(163'840);
+  problem.reduced = false;
+  EXPECT_EQ(PlanStep(problem, 5120 * kMiB, {}).kind, Execution::RECOMPUTE);
+
+  Execution forced;
+  forced.set_plan(Execution::ROW_CHUNKS);
+  EXPECT_THAT([&] { PlanStep(problem, 5120 * kMiB, forced); },
+              FailsWith(Code::kInvalidArgument, "got ROW_CHUNKS"));
+}
+
+TEST(PlannerTest, SweepsTwiceOnlyWhenNeitherGradientFits) {
+  EXPECT_FALSE(PlanSweep(Training(16'384), 512 * kMiB, {}).twice);
+  EXPECT_TRUE(PlanSweep(Training(1'000'000), 512 * kMiB, {}).twice);
+}
+
+TEST(PlannerTest, EveryPlanStaysWithinTheWorkspace) {
+  std::mt19937 engine(0);
+  const auto up_to = [&](int bits) {
+    return static_cast<int64_t>(std::exp2(engine() % (bits * 100) / 100.0));
+  };
+  for (int trial = 0; trial < 20'000; ++trial) {
+    Problem problem = Training(up_to(22));
+    problem.vocab = up_to(18);
+    problem.weight_gradient = trial % 3 != 0;
+    problem.largest_group = std::min(problem.rows, up_to(12));
+    const int64_t workspace = 64'000 + up_to(35);
+    const Plan plan = PlanStep(problem, workspace, {});
+    ASSERT_LE(plan.held_bytes, plan.working_bytes);
+    ASSERT_LE(plan.working_bytes, workspace);
+    ASSERT_GT(plan.score_rows, 0);
+    ASSERT_TRUE(plan.kind == Execution::RECOMPUTE || plan.chunk_rows >= problem.largest_group);
+    ASSERT_LE(PlanSweep(problem, workspace, {}).working_bytes, workspace);
+  }
+}
+
+TEST(SizeTest, ReadsWhatPeopleWrite) {
+  for (const char* text : {"1.5GiB", "1.5 gib", " 1536M ", "1.5Gi", "1610612736", "1610612736B"}) {
+    EXPECT_EQ(ParseSize("size", text), 1536 * kMiB) << text;
+  }
+  EXPECT_EQ(ParseSize("size", "4GB"), 4'000'000'000);
+  EXPECT_EQ(FormatSize(1536 * kMiB), "1.5GiB");
+  for (const char* text : {"", "GiB", "0", "-1G", "4 gigs", "1e30", "nan", "4,5G"}) {
+    EXPECT_THAT([&] { ParseSize("--flag", text); },
+                FailsWith(Code::kInvalidArgument, "--flag: got"))
+        << text;
+  }
+}
+
+}  // namespace
+}  // namespace lossd
