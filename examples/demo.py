@@ -1,6 +1,6 @@
 """Trains a small pretrained model with GRPO, with the loss computed by a real lossd server.
 
-The model is asked for a sentence about some topic, and rewarded for the share of its words that
+The model is asked for a sentence about a topic, and rewarded for the share of its words that
 are short. The first step is also computed in plain PyTorch, to show how far apart the two are.
 """
 
@@ -27,8 +27,8 @@ import lossd
 from lossd.torch import FusedLinearGRPOLoss, logprobs
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
-TOPICS = ("the sea", "my town", "a dog", "winter", "music", "breakfast", "trains", "the moon")
-PROMPTS, GROUP, NEW_TOKENS = 2, 8, 16
+TOPICS = ("the sea", "a dog")
+GROUP, NEW_TOKENS = 8, 16  # completions of each topic, and their length
 UPDATES = 2  # per batch of samples; the second is off-policy, so some tokens get clipped
 BETA, EPSILON = 0.04, 0.2
 
@@ -100,9 +100,8 @@ def prompt(tokenizer: Any, topic: str) -> str:
     return str(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
 
 
-def sample(tokenizer: Any, model: Any, step: int) -> Batch:
-    topics = [TOPICS[(step * PROMPTS + i) % len(TOPICS)] for i in range(PROMPTS)]
-    prompts = [prompt(tokenizer, topic) for topic in topics for _ in range(GROUP)]
+def sample(tokenizer: Any, model: Any) -> Batch:
+    prompts = [prompt(tokenizer, topic) for topic in TOPICS for _ in range(GROUP)]
     given = tokenizer(prompts, return_tensors="pt", padding=True).to(model.device)
     tokens = model.generate(
         **given,
@@ -154,7 +153,7 @@ def train(tokenizer: Any, model: Any, steps: int, rate: float) -> None:
     loss_function = FusedLinearGRPOLoss(beta=BETA, epsilon_low=EPSILON, epsilon_high=EPSILON)
     start = time.monotonic()
     for step in range(steps):
-        batch = sample(tokenizer, model, step)
+        batch = sample(tokenizer, model)
         ref = logprobs(*last_layer(reference, batch), batch.ids, mask=batch.mask).logp
         old = None
         for update in range(UPDATES):
@@ -172,7 +171,7 @@ def train(tokenizer: Any, model: Any, steps: int, rate: float) -> None:
                 ref_per_token_logps=ref,
                 old_per_token_logps=old,
             )
-            if step == update == 0:
+            if step == 0 and update == UPDATES - 1:
                 leaves = (hidden.detach().requires_grad_(), weight.detach().requires_grad_())
                 ours, _ = loss_function(
                     *leaves, batch.ids, batch.mask, batch.advantages, None, ref, old

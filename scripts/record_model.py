@@ -18,7 +18,7 @@ def main() -> None:
     torch.manual_seed(0)
     tokenizer, model = demo.load([demo.MODELS[0]], "cpu")
     with torch.no_grad():
-        batch = demo.sample(tokenizer, model, 0)
+        batch = demo.sample(tokenizer, model)
         hidden, weight = demo.last_layer(model, batch)
         # The targets and the likeliest other tokens, so that the softmax keeps its real shape.
         mass = (hidden @ weight.T).softmax(-1).sum((0, 1))

@@ -78,7 +78,7 @@ TEST_P(EngineTest, TakesNoMoreThanItsWorkspaceAndGradients) {
   // Statistics, indices and the bias in fp32; and on a GPU cuBLAS's own scratch.
   const int64_t beside = 128 * kRows + 12 * kVocab + (GetParam().is_cpu() ? 0 : 32 << 20);
   std::set<Execution::Plan> plans;
-  for (const int64_t workspace : {100'000, 1'000'000, 8'000'000, 30'000'000, 80'000'000}) {
+  for (const int64_t workspace : {100'000, 1'000'000, 8'000'000, 35'000'000, 80'000'000}) {
     meter_->peak = 0;
     const Result result = Engine(workspace).Forward(request_, context_);
     ExpectNear(Backward(result), want);

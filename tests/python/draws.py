@@ -159,6 +159,10 @@ class Draw:
             options["temperature"],
         )
         advantages = self.normal(*self.one_of(batch, self.grid))
+        if kind == "vespo":
+            # Its terms are logp times an exponential of their sum. Were they to cancel, the loss
+            # would be mostly amplified rounding.
+            advantages += 0.8
         advantages[-1] = 0
         spread = 0.3 / self.sizes.length if kind == "vespo" else 0.3
         inputs = policy | {

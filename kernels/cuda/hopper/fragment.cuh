@@ -96,7 +96,6 @@ struct TileWriter {
   const CUtensorMap* map;
   uint16_t (*buffers)[kStoreRows * kStoreCols];
   int first_row;
-  int hints;
 
   // Stores entry(i) for every i. It is called as the stores go, so the two overlap.
   template <class Entry>
@@ -123,7 +122,7 @@ struct TileWriter {
       cute::tma_store_fence();
       __syncwarp();
       if (Lane() == 0) {
-        if (!(hints & 8)) Store(buffer, first_col + part * kStoreCols);
+        Store(buffer, first_col + part * kStoreCols);
         cute::tma_store_arrive();
       }
     }
@@ -141,8 +140,7 @@ struct TileWriter {
         "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint"
         " [%0, {%2, %3}], [%1], %4;" ::"l"(map),
         "r"(cute::cast_smem_ptr_to_uint(buffer)), "r"(col), "r"(first_row),
-        "l"(static_cast<uint64_t>(hints & 4 ? cute::TMA::CacheHintSm90::EVICT_FIRST
-                                            : cute::TMA::CacheHintSm90::EVICT_NORMAL))
+        "l"(static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST))
         : "memory");
   }
 };

@@ -6,14 +6,14 @@
 #include "kernels/cuda/hopper/epilogues.cuh"
 #include "kernels/cuda/hopper/product.cuh"
 #include "kernels/cuda/hopper/shifts.cuh"
-#include "kernels/cuda/tune.h"
 
 namespace lossd::cuda::hopper {
 namespace {
 
 // At most this many partial sums per row; more runs balance a short batch better.
 constexpr int kMaxRuns = 128;
-// Hidden states that L2 can hold beside the weight tiles streaming through it.
+// Hidden states that L2 can hold beside the weight tiles streaming through it. At twice
+// this, an H100 reads twice as much from memory.
 constexpr int64_t kResidentBytes = 16 << 20;
 
 bool SuitsTma(const Matrix& matrix) {
@@ -52,11 +52,10 @@ Schedule ScheduleOf(const Matrix& hidden, const Matrix& weight, int64_t max_runs
   schedule.tiles = CeilDiv(weight.rows, kTileCols);
   schedule.run_length = CeilDiv(schedule.tiles, max_runs);
   schedule.runs = CeilDiv(schedule.tiles, schedule.run_length);
-  const int64_t resident = std::clamp<int64_t>(
-      (int64_t{Tune("H_MB", 16)} << 20) / (kBandRows * hidden.cols * 2), 4, Tune("H_GROUP", 16));
+  const int64_t resident =
+      std::clamp<int64_t>(kResidentBytes / (kBandRows * hidden.cols * 2), 4, 16);
   schedule.group = CeilDiv(schedule.bands, CeilDiv(schedule.bands, resident));
   schedule.depth_steps = CeilDiv(hidden.cols, kTileDepth);
-  schedule.hints = Tune("H_HINTS", 4);
   return schedule;
 }
 
@@ -76,7 +75,7 @@ class HopperKernels : public FusedKernels {
 
   void Score(const Matrix& hidden, const Matrix& weight, const LogitOptions& options,
              const int32_t* targets, RowStats* stats, const Matrix& kept) override {
-    Schedule schedule = ScheduleOf(hidden, weight, Tune("H_RUNS", kMaxRuns));
+    Schedule schedule = ScheduleOf(hidden, weight, kMaxRuns);
     const Maps maps = MapsOf(hidden, weight, kept);
     const int rows = hidden.rows;
     const int cols = weight.rows;
@@ -120,7 +119,12 @@ class HopperKernels : public FusedKernels {
   }
 
   template <class Epilogue>
-  void Launch(const Maps& maps, const Schedule& schedule, const Epilogue& epilogue) {
+  void Launch(const Maps& maps, Schedule schedule, const Epilogue& epilogue) {
+    if (counter_.data() == nullptr) {
+      counter_ = DeviceArray<uint32_t>(backend_, 1);
+      backend_.Zero(counter_.data(), sizeof(uint32_t));
+    }
+    schedule.counter = counter_.data();
     Check(cudaFuncSetAttribute(FusedProduct<Epilogue>, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                sizeof(Shared)),
           "reserving shared memory");
@@ -132,6 +136,7 @@ class HopperKernels : public FusedKernels {
   }
 
   CudaBackend& backend_;
+  DeviceArray<uint32_t> counter_;
 };
 
 }  // namespace

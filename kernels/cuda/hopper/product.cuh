@@ -38,22 +38,16 @@ struct Ring {
 __device__ __forceinline__ void Feed(Shared& shared, const Maps& maps, const Schedule& schedule) {
   constexpr int kShare = kTileCols / kCluster;  // weight rows that this block loads for both
   constexpr uint32_t kBytes = sizeof shared.hidden[0] + sizeof shared.weight[0];
-  const auto kCache =
-      static_cast<uint64_t>(schedule.hints & 2 ? cute::TMA::CacheHintSm90::EVICT_FIRST
-                                               : cute::TMA::CacheHintSm90::EVICT_NORMAL);
-  const auto kCacheX =
-      static_cast<uint64_t>(schedule.hints & 1 ? cute::TMA::CacheHintSm90::EVICT_LAST
-                                               : cute::TMA::CacheHintSm90::EVICT_NORMAL);
+  constexpr auto kCache = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
   const int rank = cute::block_rank_in_cluster();
-  if (schedule.hints & 16) __nanosleep((blockIdx.x / 2 * 5 % 66) * schedule.depth_steps * 10);
   Ring ring;
-  schedule.ForEach([&](const Work& work) {
+  schedule.ForEach(shared, rank == 0, [&](const Work& work) {
     for (int tile = work.first_tile; tile < work.end_tile; ++tile) {
       for (int step = 0; step < schedule.depth_steps; ++step, ring.Advance()) {
         shared.empty[ring.stage].wait(ring.phase ^ 1);
         shared.full[ring.stage].arrive_and_expect_tx(kBytes);
         auto* full = reinterpret_cast<uint64_t*>(&shared.full[ring.stage]);
-        cute::SM90_TMA_LOAD_2D::copy(&maps.hidden, full, kCacheX, shared.hidden[ring.stage],
+        cute::SM90_TMA_LOAD_2D::copy(&maps.hidden, full, kCache, shared.hidden[ring.stage],
                                      step * kTileDepth, work.band * kBandRows + rank * kTileRows);
         cute::SM90_TMA_LOAD_MULTICAST_2D::copy(
             &maps.weight, full, (1 << kCluster) - 1, kCache,
@@ -123,9 +117,8 @@ __device__ __forceinline__ void Compute(Shared& shared, const Maps& maps, const 
   const int offset = cute::block_rank_in_cluster() * kTileRows + warp * kStoreRows;
   Ring ring;
   Fragment tile;
-  schedule.ForEach([&](const Work& work) {
-    TileWriter writer{&maps.out, shared.staging[warp], work.band * kBandRows + offset,
-                      schedule.hints};
+  schedule.ForEach(shared, false, [&](const Work& work) {
+    TileWriter writer{&maps.out, shared.staging[warp], work.band * kBandRows + offset};
     auto state = epilogue.Begin(writer.first_row + Lane() / 4);
 #pragma unroll 1
     for (int index = work.first_tile; index < work.end_tile; ++index) {
@@ -150,6 +143,7 @@ __global__ void __cluster_dims__(kCluster) __launch_bounds__(kThreads, 1)
       shared.full[stage].init(1);
       shared.empty[stage].init(kCluster * kMathWarps);
     }
+    for (auto& barrier : shared.announced) barrier.init(1);
     cutlass::arch::fence_barrier_init();
   }
   cute::cluster_sync();

@@ -4,6 +4,8 @@
 #include <cuda.h>
 #include <cutlass/arch/barrier.h>
 
+#include <cute/arch/cluster_sm90.hpp>
+
 #include "kernels/portable.h"
 
 namespace lossd::cuda::hopper {
@@ -16,6 +18,9 @@ inline constexpr int kTileDepth = 64;  // 128 bytes of bf16: one swizzled line
 inline constexpr int kCluster = 2;
 inline constexpr int kBandRows = kCluster * kTileRows;
 inline constexpr int kStages = 4;
+// The stages keep every warp of a cluster within kStages + 1 items of the one that announces them,
+// so a ring this long needs no "slot is free" barrier.
+inline constexpr int kItemSlots = 2 * kStages;
 
 inline constexpr int kWarpgroup = 128;
 inline constexpr int kThreads = 3 * kWarpgroup;  // one group loads, two multiply
@@ -32,6 +37,8 @@ struct alignas(1024) Shared {
   uint16_t staging[kMathWarps][2][kStoreRows * kStoreCols];
   cutlass::arch::ClusterTransactionBarrier full[kStages];
   cutlass::arch::ClusterBarrier empty[kStages];
+  cutlass::arch::ClusterTransactionBarrier announced[kItemSlots];
+  int32_t items[kItemSlots];
 };
 
 // One band over a run of consecutive column tiles, whose row sums stay in registers.
@@ -42,8 +49,10 @@ struct Work {
   int end_tile;
 };
 
-// Clusters take items in turn. Items go through `group` bands for one run before the next run, so
-// that those bands' hidden states stay in L2 and each weight tile is fetched once for all of them.
+// Items go through `group` bands for one run before the next run, so that those bands' hidden
+// states stay in L2 and each weight tile is fetched once for all of them. Clusters draw items from
+// a counter. A fixed share would let them drift apart, as their clocks differ by 2%, and each would
+// then fetch the weight for itself. Who computes an item does not change its result.
 struct Schedule {
   int bands;
   int tiles;
@@ -51,21 +60,37 @@ struct Schedule {
   int runs;
   int group;
   int depth_steps;
-  int hints;
+  uint32_t* counter;  // 0 before and after the kernel
   // If set, only these bands: a count, then that many indices.
   const int32_t* chosen = nullptr;
 
+  // One thread of the cluster `draws`. All others that call this follow it.
   template <class Function>
-  __device__ __forceinline__ void ForEach(Function function) const {
+  __device__ __forceinline__ void ForEach(Shared& shared, bool draws, Function function) const {
     const int count = chosen != nullptr ? chosen[0] : bands;
-    for (int item = blockIdx.x / kCluster; item < count * runs; item += gridDim.x / kCluster) {
+    for (int item = blockIdx.x / kCluster, turn = 0; item < count * runs; ++turn) {
       const int first_band = item / (group * runs) * group;
       const int height = min(group, count - first_band);
       const int within = item - first_band * runs;
-      const int slot = first_band + within % height;
+      const int index = first_band + within % height;
       const int run = within / height;
-      function(Work{chosen != nullptr ? chosen[1 + slot] : slot, run, run * run_length,
+      function(Work{chosen != nullptr ? chosen[1 + index] : index, run, run * run_length,
                     min(tiles, (run + 1) * run_length)});
+
+      const int slot = turn % kItemSlots;
+      // There is one draw after each item, so the last one wraps the counter to 0.
+      if (draws)
+        Announce(shared, slot, gridDim.x / kCluster + atomicInc(counter, count * runs - 1));
+      shared.announced[slot].wait(turn / kItemSlots % 2);
+      item = *static_cast<volatile int32_t*>(&shared.items[slot]);
+    }
+  }
+
+  __device__ static void Announce(Shared& shared, int slot, int item) {
+    for (int block = 0; block < kCluster; ++block) {
+      shared.announced[slot].arrive_and_expect_tx(sizeof item, block);
+      cute::store_shared_remote(item, cute::cast_smem_ptr_to_uint(&shared.items[slot]),
+                                cute::cast_smem_ptr_to_uint(&shared.announced[slot]), block);
     }
   }
 };
