@@ -64,7 +64,7 @@ def floor_of(workload: Workload) -> Callable[[], None]:
 
 
 def exact_results(workload: Workload) -> Sequence[Tensor]:
-    """With float32 logits and gradients. TF32 is exact on bf16 inputs, and costs 3e-4 going back."""
+    """With float32 logits and gradients. TF32 is exact on bf16, and costs 3e-4 going back."""
 
     def logits(*arguments: Tensor) -> Tensor:
         return torch.nn.functional.linear(*(each.float() for each in arguments))

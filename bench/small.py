@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import statistics
 from collections.abc import Callable
@@ -68,12 +69,16 @@ def short_calls() -> list[Row]:
         score, functools.partial(torch.mm, x.detach(), w.detach().T), repeats=200
     )
 
-    extra = []
+    extra, floor_extra = [], []
     loss = lossd.torch.FusedLinearCrossEntropyLoss()
-    for tokens in range(3000, 900, -97):
+    for tokens in range(3000, 900, -23):
         x, ids = randn(tokens, 4096).requires_grad_(), torch.randint(VOCAB, (tokens,)).cuda()
         run = functools.partial(differentiate, functools.partial(loss, w, x, ids), [x, w])
         extra.append(milliseconds(run) - milliseconds(run))
+        products = floor_of(
+            dataclasses.replace(workload, products=[(x, w)], rows_with_gradient=tokens)
+        )
+        floor_extra.append(milliseconds(products) - milliseconds(products))
     return [
         {"case": "64 tokens, cross-entropy", "ms": ms, "floor_ms": floor},
         {"case": "64 tokens, scoring", "ms": score_ms, "floor_ms": product},
@@ -81,6 +86,7 @@ def short_calls() -> list[Row]:
             "case": "a new shape, over a repeat",
             "median_ms": statistics.median(extra),
             "worst_ms": max(extra[1:]),
+            "floor_median_ms": statistics.median(floor_extra),
         },
     ]
 

@@ -22,7 +22,7 @@ LENGTH = 1024
 @dataclasses.dataclass
 class Workload:
     trained: list[Tensor]
-    # (hidden, weight) of each logits product that no implementation can avoid. The first is trained.
+    # (hidden, weight) of each unavoidable logits product. The first is trained.
     products: list[tuple[Tensor, Tensor]]
     rows_with_gradient: int
     # The loss in plain PyTorch, given the function that forms fp32 logits.
@@ -121,7 +121,7 @@ def scorers(loss: Callable[[Scorer], Tensor], entropy: bool) -> dict[str, Callab
 
     def by_cce() -> Scorer:
         function = find("cut_cross_entropy.linear_cross_entropy")
-        return lambda x, w, ids: -function(x, w, ids, reduction="none", impl="cce_exact")
+        return lambda x, w, ids: -function(x, w, ids, reduction="none", filter_eps=None)
 
     def build(make: Callable[[], Scorer]) -> Step:
         return functools.partial(loss, make())
@@ -141,7 +141,7 @@ def logprobs(tokens: int) -> Workload:
     """Log-probabilities and entropy, then the trainer's own clipped objective."""
     x, w, ids = model(tokens, 4096)
     old, advantages = behaviour_logps(x, w, ids), randn(len(x), 1).float()
-    entropies = []
+    entropies: list[Tensor] = []
 
     def plain(logits: Callable[..., Tensor]) -> Tensor:
         z = logits(x, w)

@@ -26,6 +26,10 @@ Tensor OnDevice(Backend& backend, const Tensor& tensor) {
   return copy;
 }
 
+void Clear(Backend& backend, const Matrix& matrix) {
+  if (matrix) backend.Zero(matrix.data, matrix.rows * matrix.stride * SizeOf(matrix.dtype));
+}
+
 void CopyRows(Backend& backend, const Matrix& out, const Matrix& in, float scale) {
   backend.Run(CombineRows{out.rows, out, nullptr, {.source = in, .scale = scale}});
 }

@@ -77,6 +77,9 @@ Tensor OnHost(Backend& backend, const Tensor& tensor);
 // The tensor itself if it is on the backend's device, else a copy of the host tensor.
 Tensor OnDevice(Backend& backend, const Tensor& tensor);
 
+// Zeros whole rows, padding included. Does nothing to an absent matrix.
+void Clear(Backend& backend, const Matrix& matrix);
+
 // out = scale * in, converted to out's type.
 void CopyRows(Backend& backend, const Matrix& out, const Matrix& in, float scale = 1);
 

@@ -1,7 +1,6 @@
 // Devices and the ownership of their memory.
 #pragma once
 
-#include <compare>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -13,7 +12,8 @@ struct Device {
 
   bool is_cpu() const { return cuda_index < 0; }
   std::string name() const { return is_cpu() ? "cpu" : "cuda:" + std::to_string(cuda_index); }
-  auto operator<=>(const Device&) const = default;
+  bool operator==(const Device&) const = default;
+  bool operator<(const Device& other) const { return cuda_index < other.cuda_index; }
 };
 
 // One allocation, aligned to at least 64 bytes. GPU memory is freed in stream order, so a block

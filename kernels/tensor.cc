@@ -58,7 +58,7 @@ Tensor HostTensor(DType dtype, Shape shape) {
 Tensor HostTensor(DType dtype, Shape shape, std::span<const double> values) {
   Tensor tensor = HostTensor(dtype, std::move(shape));
   WithValues(tensor, [&]<class Stored>(std::span<Stored> out) {
-    std::transform(values.begin(), values.end(), out.begin(), [dtype](double value) -> Stored {
+    std::transform(values.begin(), values.end(), out.begin(), [&](double value) -> Stored {
       if constexpr (std::is_same_v<Stored, uint16_t>) {
         const auto narrow = static_cast<float>(value);
         return dtype == DType::kBF16 ? ToBf16(narrow) : ToF16(narrow);

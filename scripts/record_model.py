@@ -1,4 +1,4 @@
-"""Makes tests/data/smollm2.safetensors: real hidden states, their targets and a slice of the head."""
+"""Makes tests/data/smollm2.safetensors: real hidden states, targets and a slice of the head."""
 
 import sys
 from pathlib import Path

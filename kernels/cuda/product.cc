@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstdlib>
 #include <filesystem>
 #include <map>
@@ -96,6 +97,49 @@ cublasLtMatmulPreferenceOpaque_t PreferenceFor(const Product& product) {
   return preference;
 }
 
+struct Layouts {
+  cublasLtMatrixLayoutOpaque_t a;
+  cublasLtMatrixLayoutOpaque_t b;
+  cublasLtMatrixLayoutOpaque_t out;
+
+  explicit Layouts(const Product& p) : a(LayoutOf(p.a)), b(LayoutOf(p.b)), out(LayoutOf(p.out)) {}
+};
+
+// cuBLASLt takes milliseconds to choose for a shape that it has not seen, and a trainer's number of
+// tokens, a.rows, is new at every step. So it is asked about a rounder number.
+Product Rounded(Product product) {
+  if (product.a.rows <= 256) return product;
+  if (product.transpose_a) {
+    product.a.rows = product.b.rows = std::bit_ceil<uint64_t>(product.a.rows);
+  } else {
+    product.a.rows = product.out.rows = RoundUp(product.a.rows, 256);
+  }
+  return product;
+}
+
+cublasLtMatmulHeuristicResult_t Choose(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation,
+                                       const Product& product) {
+  static const auto check =
+      reinterpret_cast<decltype(&cublasLtMatmulAlgoCheck)>(Symbol("cublasLtMatmulAlgoCheck"));
+  auto preference = PreferenceFor(product);
+  Layouts real(product);
+  for (Layouts asked : {Layouts(Rounded(product)), real}) {
+    cublasLtMatmulHeuristicResult_t choice{};
+    cublasLtMatmulHeuristicResult_t checked{};
+    int found = 0;
+    LOSSD_BLAS(cublasLtMatmulAlgoGetHeuristic, handle, operation, &asked.b, &asked.a, &asked.out,
+               &asked.out, &preference, 1, &choice, &found);
+    if (found > 0 &&
+        check(handle, operation, &real.b, &real.a, &real.out, &real.out, &choice.algo, &checked) ==
+            CUBLAS_STATUS_SUCCESS &&
+        checked.workspaceSize <= kScratchBytes) {
+      choice.workspaceSize = checked.workspaceSize;
+      return choice;
+    }
+  }
+  throw Error(Code::kInternal, "cuBLASLt has no kernel for this product");
+}
+
 }  // namespace
 
 void CudaBackend::Multiply(const Product& product) {
@@ -109,17 +153,9 @@ void CudaBackend::Multiply(const Product& product) {
   };
   transpose(CUBLASLT_MATMUL_DESC_TRANSA, product.transpose_b);
   transpose(CUBLASLT_MATMUL_DESC_TRANSB, product.transpose_a);
-  auto a = LayoutOf(product.a);
-  auto b = LayoutOf(product.b);
-  auto out = LayoutOf(product.out);
-  auto preference = PreferenceFor(product);
-
+  auto [a, b, out] = Layouts(product);
   cublasLtHandle_t handle = HandleFor(gpu_);
-  cublasLtMatmulHeuristicResult_t choice{};
-  int found = 0;
-  LOSSD_BLAS(cublasLtMatmulAlgoGetHeuristic, handle, &operation, &b, &a, &out, &out, &preference, 1,
-             &choice, &found);
-  if (found == 0) throw Error(Code::kInternal, "cuBLASLt has no kernel for this product");
+  const cublasLtMatmulHeuristicResult_t choice = Choose(handle, &operation, product);
   if (!blas_scratch_ && choice.workspaceSize > 0) blas_scratch_ = Allocate(kScratchBytes);
   const float beta = product.accumulate ? 1 : 0;
   LOSSD_BLAS(cublasLtMatmul, handle, &operation, &product.scale, product.b.data, &b, product.a.data,

@@ -42,10 +42,10 @@ CUcontext CurrentContext() {
   return context;
 }
 
-void SetContext(CUcontext context) {
+auto ContextSetter() {
   static const auto set =
       reinterpret_cast<decltype(&cuCtxSetCurrent)>(DriverFunction("cuCtxSetCurrent"));
-  set(context);
+  return set;
 }
 
 Gpu Open(int index) {
@@ -70,7 +70,7 @@ Gpu Open(int index) {
   where.allocType = cudaMemAllocationTypePinned;
   where.location = {cudaMemLocationTypeDevice, index};
   const cudaError_t created = cudaMemPoolCreate(&gpu.pool, &where);
-  SetContext(previous);
+  ContextSetter()(previous);
   Check(created, "creating a memory pool");
   // Freed memory stays in the pool until Trim, so that steps do not pay to map it again.
   uint64_t keep_all = UINT64_MAX;
@@ -105,11 +105,13 @@ const Gpu& Gpu::Get(int index) {
   return found->second;
 }
 
-CurrentGpu::CurrentGpu(const Gpu& gpu) : previous_(CurrentContext()) { SetContext(gpu.context); }
+CurrentGpu::CurrentGpu(const Gpu& gpu) : set_(ContextSetter()), previous_(CurrentContext()) {
+  set_(gpu.context);
+}
 
 // A thread that had no context keeps this one, as it would after any runtime call.
 CurrentGpu::~CurrentGpu() {
-  if (previous_ != nullptr) SetContext(previous_);
+  if (previous_ != nullptr) set_(previous_);
 }
 
 }  // namespace lossd::cuda

@@ -33,7 +33,8 @@ class CurrentGpu {
   ~CurrentGpu();
 
  private:
-  CUcontext previous_ = nullptr;
+  decltype(&cuCtxSetCurrent) set_;
+  CUcontext previous_;
 };
 
 }  // namespace lossd::cuda

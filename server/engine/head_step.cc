@@ -12,8 +12,8 @@ namespace {
 
 using v1::Execution;
 
-void Clear(Backend& backend, const Matrix& matrix) {
-  if (matrix) backend.Zero(matrix.data, matrix.rows * matrix.stride * SizeOf(matrix.dtype));
+void Clear(Backend& backend, const Sinks& sinks) {
+  for (const Matrix& matrix : {sinks.hidden, sinks.weight, sinks.bias}) Clear(backend, matrix);
 }
 
 int64_t LargestGroup(const Task& task) {
@@ -102,7 +102,6 @@ class HeadStep : public EngineStep {
     sums.hidden = take(task().model.hidden, task().rows(), width);
     sums.weight = take(task().model.weight, vocab, width);
     sums.bias = take(task().model.bias, 1, vocab);
-    Clear(backend, sums.hidden);
     Sinks sinks{sums.hidden, nullptr, sums.weight, sums.bias};
 
     const Scratch room(backend, model.weight.dtype, plan_.chunk_rows, vocab);
@@ -121,10 +120,7 @@ class HeadStep : public EngineStep {
       MultiplyKept(scorer, std::move(selection), chunk, kept, plan_.product_rows, sinks);
       sinks.accumulate = true;
     }
-    if (summed_rows_ == 0) {
-      Clear(backend, sums.weight);
-      Clear(backend, sums.bias);
-    }
+    if (summed_rows_ == 0) Clear(backend, sinks);
     return chunks;
   }
 
@@ -174,10 +170,8 @@ class HeadStep : public EngineStep {
     const RowRange all{0, task().rows()};
     Selection selection = Select(all, seeds);
     const int64_t rows = selection.size();
-    if (rows < sinks.hidden.rows) Clear(call.backend, sinks.hidden);
     if (rows == 0) {
-      Clear(call.backend, sinks.weight);
-      Clear(call.backend, sinks.bias);
+      Clear(call.backend, sinks);
       return ReportOf(plan_.kind, scorer, 0, 0, 0);
     }
     const auto served = [&](const Seed& seed) { return scorer.KeptServes(seed); };
@@ -194,8 +188,9 @@ class HeadStep : public EngineStep {
   }
 
   std::unique_ptr<Scorer> MakeScorer(const Call& call, bool forward) {
-    const ScorerInputs inputs{
-        task(), call.inputs, call.backend, call.context, execution_.kernels(), *scores_, forward};
+    const ScorerInputs inputs{task(),       call.inputs,          call.backend,
+                              call.context, execution_.kernels(), *scores_,
+                              forward,      !gradients_.empty()};
     return task().kind == Task::Kind::kDistil ? MakeDistilScorer(inputs)
                                               : MakeSoftmaxScorer(inputs);
   }

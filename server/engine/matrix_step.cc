@@ -73,7 +73,7 @@ class MatrixStep : public EngineStep {
       const LogitOptions options{{}, task().model.transform, AsRow(weights, x.cols), task().extras};
       backend.Run(
           CrossEntropyRows{x, options, targets.data(), seeds.data(), stats.data(), gradient});
-      if (fetch) scores_->policy = LiveOf(stats, backend);
+      if (fetch) scores_->stats = LiveOf(stats, backend);
     } else {
       const Matrix y = OnBackend(call.inputs, task().other->hidden, backend).matrix();
       const DeviceArray<float> sums(backend, x.rows);

@@ -13,6 +13,7 @@ class HiddenWriter {
                const Sinks& sinks)
       : model_(model), out_(sinks.hidden) {
     if (!out_) return;
+    if (!sinks.accumulate && selection.size() < out_.rows) Clear(model.backend, out_);
     std::vector<int32_t> rows = selection.rows;
     if (sinks.hidden_rows != nullptr) {
       for (int32_t& row : rows) row = (*sinks.hidden_rows)[row];

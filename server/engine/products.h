@@ -7,11 +7,11 @@ namespace lossd {
 
 // Where gradients go. Any may be absent.
 struct Sinks {
-  Matrix hidden;                              // rows without a gradient are left as they are
+  Matrix hidden;  // rows without a gradient get zeros, unless `accumulate`
   const std::vector<int32_t>* hidden_rows{};  // by task row; null: the task row itself
   Matrix weight;
   Matrix bias;              // [1, V] fp32
-  bool accumulate = false;  // add to `weight` and `bias`, which are then fp32
+  bool accumulate = false;  // an earlier chunk has written all three, in fp32
 };
 
 // The rows of `range` whose seeds are not zero, in order.

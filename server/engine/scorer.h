@@ -68,6 +68,7 @@ struct ScorerInputs {
   v1::Execution::Kernels kernels;
   Scores& scores;
   bool forward;  // only then does a reference need its tensors
+  bool for_gradients;
 };
 
 std::unique_ptr<Scorer> MakeSoftmaxScorer(const ScorerInputs& inputs);

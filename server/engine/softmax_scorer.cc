@@ -41,13 +41,17 @@ class SoftmaxScorer : public Scorer {
     const DeviceArray targets(in_.backend,
                               std::span(in_.task.targets).subspan(rows.begin, rows.size()));
     Pending pending;
-    const auto score = [&](const BoundModel& model, const Matrix& out, std::vector<RowStats>& to) {
-      const DeviceArray<RowStats> stats = Enqueue(model, rows, block_rows, targets, out);
+    const auto fetch = [&](const Buffer& from, auto& to) {
       to.resize(in_.task.rows());
-      pending.Add(stats.buffer(), std::span(to).subspan(rows.begin, rows.size()));
+      pending.Add(from, std::span(to).subspan(rows.begin, rows.size()));
     };
-    if (reference_) score(*reference_, {}, in_.scores.reference);
-    score(policy_, kept, in_.scores.policy);
+    if (reference_) {
+      const auto stats = Enqueue(*reference_, rows, block_rows, targets, {});
+      fetch(LogpOf(stats, rows.size()), in_.scores.reference_logp);
+    }
+    const auto stats = Enqueue(policy_, rows, block_rows, targets, kept);
+    fetch(LogpOf(stats, rows.size()), in_.scores.logp);
+    if (in_.task.all_stats || in_.for_gradients) fetch(stats.buffer(), in_.scores.stats);
     return pending;
   }
 
@@ -100,7 +104,16 @@ class SoftmaxScorer : public Scorer {
 
  private:
   const RowStats& StatsOf(const Selection& selection, int64_t i) const {
-    return in_.scores.policy[selection.rows[i]];
+    return in_.scores.stats[selection.rows[i]];
+  }
+
+  // Most formulas read nothing else, and the GPU idles while the host reads.
+  Buffer LogpOf(const DeviceArray<RowStats>& stats, int64_t rows) const {
+    static_assert(offsetof(RowStats, logp) == 0);
+    const Tensor logp = Allocated(in_.backend, {DType::kF32, {rows, 1}});
+    CopyRows(in_.backend, logp.matrix(),
+             {stats.data(), DType::kF32, rows, 1, sizeof(RowStats) / sizeof(float)});
+    return logp.owner;
   }
 
   static int64_t ScoreBytes(const BoundModel& model) {

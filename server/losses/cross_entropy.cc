@@ -37,6 +37,7 @@ class CrossEntropy : public Loss {
     total_weight_ =
         weights_.empty() ? vocab : std::accumulate(weights_.begin(), weights_.end(), 0.0);
 
+    task_.all_stats = true;
     task_.smooths = options.label_smoothing() != 0;
     task_.extras =
         task_.smooths || options.return_token_accuracy() || options.return_predicted_tokens();
@@ -54,12 +55,12 @@ class CrossEntropy : public Loss {
       return task_.reduced() ? Scalar(SumOverRows(value)) : PerPosition(value);
     };
     const auto z_loss = [&](int64_t row) {
-      const double lse = scores.policy[row].lse();
+      const double lse = scores.stats[row].lse();
       return TermsOf(row, scores).lse_square * lse * lse;
     };
     // The loss is linear in these statistics, so the seeds are its coefficients.
     TensorMap outputs = {{"loss", reduce([&](int64_t row) {
-                            const RowStats& stats = scores.policy[row];
+                            const RowStats& stats = scores.stats[row];
                             const Terms k = TermsOf(row, scores);
                             const double smooth =
                                 k.lse * stats.lse() + k.logit_sum * stats.logit_sum;
@@ -70,12 +71,12 @@ class CrossEntropy : public Loss {
     if (options_.return_token_accuracy()) {
       const double hit = task_.reduced() ? 1 / AtLeastOne(task_.rows()) : 1;
       outputs["token_accuracy"] = reduce([&](int64_t row) {
-        return scores.policy[row].argmax(task_.targets[row]) == task_.targets[row] ? hit : 0;
+        return scores.stats[row].argmax(task_.targets[row]) == task_.targets[row] ? hit : 0;
       });
     }
     if (options_.return_predicted_tokens()) {
       outputs["predicted_tokens"] = PerPosition<int64_t>(
-          [&](int64_t row) { return scores.policy[row].argmax(task_.targets[row]); }, DType::kI64,
+          [&](int64_t row) { return scores.stats[row].argmax(task_.targets[row]); }, DType::kI64,
           -1);
     }
     return outputs;
@@ -104,7 +105,7 @@ class CrossEntropy : public Loss {
 
   // Smoothing adds -eps / V * sum w[j] * (z[j] - lse).
   Terms TermsOf(int64_t row, const Scores& scores) const {
-    const double scaling = options_.use_token_scaling() ? std::exp(scores.policy[row].logp) : 1;
+    const double scaling = options_.use_token_scaling() ? std::exp(scores.stats[row].logp) : 1;
     const double eps = options_.label_smoothing();
     const double share = scaling * entropy_share_;
     const double each = share * eps / task_.model.vocab;

@@ -101,6 +101,7 @@ class Grpo : public Loss {
     items_ = inputs.Has("num_items_in_batch") ? inputs.Numbers("num_items_in_batch", {{}, {1}})[0]
                                               : task_.rows();
     ReadReference(inputs);
+    if (!reference_ && !task_.other) MoveIdleSequencesLast();
 
     for (int64_t row = 1; row <= task_.rows(); ++row) {
       const auto sequence = [&](int64_t at) { return task_.positions[at] / int32_t(shape[1]); };
@@ -150,6 +151,27 @@ class Grpo : public Loss {
     }
   }
 
+  // Without a KL term, a sequence with no advantage has no gradient. At the end, its rows leave no
+  // gap for the engine to close.
+  void MoveIdleSequencesLast() {
+    if (advantages_.per_position()) return;
+    std::vector<int32_t> positions;
+    std::vector<int32_t> targets;
+    int64_t moving = 0;
+    for (int64_t row = 0; row < task_.rows(); ++row) {
+      const int32_t at = task_.positions[row];
+      if (advantages_[at] == 0) {
+        positions.push_back(at);
+        targets.push_back(task_.targets[row]);
+      } else {
+        task_.positions[moving] = at;
+        task_.targets[moving++] = task_.targets[row];
+      }
+    }
+    std::copy(positions.begin(), positions.end(), task_.positions.begin() + moving);
+    std::copy(targets.begin(), targets.end(), task_.targets.begin() + moving);
+  }
+
   // `live` is the number of the sequence's live tokens.
   double Divisor(double live) const {
     const double sequences = task_.shape[0];
@@ -169,7 +191,7 @@ class Grpo : public Loss {
   }
 
   double LogRatio(const Scores& scores, int64_t row) const {
-    const double logp = scores.policy[row].logp;
+    const double logp = scores.logp[row];
     return logp - (old_ ? (*old_)[task_.positions[row]] : logp);
   }
 
@@ -213,7 +235,7 @@ class Grpo : public Loss {
     double of_shared = 0;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const int32_t at = task_.positions[row];
-      const double logp = scores.policy[row].logp;
+      const double logp = scores.logp[row];
       const double ratio = std::exp(by_sequence() ? shared : LogRatio(scores, row));
       const double weight = weighted ? sampler_[at] : 1;
       const PolicyTerm term = Policy(ratio, shared, advantages_[at], logp);
@@ -221,7 +243,7 @@ class Grpo : public Loss {
       double of_logp = weight * term.of_logp;
       double kl = 0;
       if (reference_ || task_.other) {
-        const double gap = (reference_ ? (*reference_)[at] : scores.reference[row].logp) - logp;
+        const double gap = (reference_ ? (*reference_)[at] : scores.reference_logp[row]) - logp;
         const double excess = std::exp(gap) - 1;
         const double correction = options_.use_bias_correction_kl() ? ratio : 1;
         kl = (excess - gap) * correction;

@@ -31,7 +31,7 @@ class Kto : public SequenceLoss {
       double& rewards = sums[side + "rewards_sum"];
       for (int64_t sequence = 0; sequence < sequences(); ++sequence) {
         if ((chosen_[sequence] != 0) != chosen) continue;
-        const double score = Score(scores.policy, sequence);
+        const double score = Score(scores.logp, sequence);
         logps += score;
         logits += LogitSum(scores, sequence);
         rewards += Reward(score, scores, sequence).value;
@@ -47,7 +47,7 @@ class Kto : public SequenceLoss {
                      std::span<Seed> seeds) const override {
     for (int64_t sequence = 0; sequence < sequences(); ++sequence) {
       if (!Holds(rows, sequence)) continue;
-      const Dual score(Score(scores.policy, sequence), 1, 0);
+      const Dual score(Score(scores.logp, sequence), 1, 0);
       SeedSequence(sequence, Term(score, scores, sequence).first, 0, seeds);
     }
   }

@@ -17,6 +17,7 @@ class Logprobs : public Loss {
     if (wanted_.empty()) wanted_ = {Options::LOGP};
     inputs.ReadModel(task_, {"hidden", "weight", "bias"}, 0, TransformOf(options));
     AddUnmaskedRows(task_, inputs, "mask", "ids");
+    task_.all_stats = wanted_ != std::set<int>{Options::LOGP};
     task_.extras = wanted_.contains(Options::IS_TOP1) || wanted_.contains(Options::MEAN_LOGITS);
     task_.differentiable.clear();
     for (const int output : {Options::LOGP, Options::ENTROPY}) {
@@ -27,7 +28,9 @@ class Logprobs : public Loss {
   TensorMap Outputs(const Scores& scores) const override {
     TensorMap outputs;
     for (const int output : wanted_) {
-      const auto value = [&](int64_t row) { return Value(output, scores.policy[row], row); };
+      const auto value = [&](int64_t row) {
+        return output == Options::LOGP ? scores.logp[row] : Value(output, scores.stats[row], row);
+      };
       outputs[NameOf(output)] = output == Options::IS_TOP1
                                     ? PerPosition<uint8_t>(value, DType::kBool)
                                     : PerPosition(value);
@@ -54,10 +57,8 @@ class Logprobs : public Loss {
         return stats.argmax(task_.targets[row]) == task_.targets[row] ? 1 : 0;
       case Options::MEAN_LOGITS:
         return static_cast<double>(stats.logit_sum) / task_.model.vocab;
-      case Options::LOG_SUM_SQ_PROBS:
-        return stats.log_sum_sq;
       default:
-        return stats.logp;
+        return stats.log_sum_sq;
     }
   }
 

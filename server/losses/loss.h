@@ -29,7 +29,7 @@ struct Model {
 // What the engine must compute for a loss.
 struct Task {
   enum class Kind {
-    kSoftmax,   // RowStats of `model`, and of the reference `other` if there is one
+    kSoftmax,   // RowStats of `model`, and logp of the reference `other` if there is one
     kDistil,    // DistilStats of `model` against the teacher `other`
     kLogits,    // RowStats of the logits `model.hidden`
     kPairwise,  // row sums of the terms of `model.hidden` and `other->hidden`
@@ -49,6 +49,7 @@ struct Task {
   // The outputs that have a gradient, with their shapes.
   std::map<std::string, Shape> differentiable = {{"loss", {}}};
 
+  bool all_stats = false;   // Scores::stats is read
   bool extras = false;      // RowStats::argmax() and logit_sum are read
   bool smooths = false;     // Seed::logit_sum is used
   bool logit_sums = false;  // Scores::product_sums and bias_sum are read
@@ -69,8 +70,9 @@ struct Task {
 
 // What the engine found, by row.
 struct Scores {
-  std::vector<RowStats> policy;
-  std::vector<RowStats> reference;
+  std::vector<float> logp;
+  std::vector<float> reference_logp;
+  std::vector<RowStats> stats;  // for a formula, only with Task::all_stats
   std::vector<DistilStats> distil;
   std::vector<float> sums;
 

@@ -39,20 +39,20 @@ void SequenceLoss::AddSequence(int64_t sequence, const std::vector<int64_t>* nll
   ranges_[sequence] = {begin, task_.rows()};
 }
 
-double SequenceLoss::Score(const std::vector<RowStats>& stats, int64_t sequence) const {
+double SequenceLoss::Score(const std::vector<float>& logp, int64_t sequence) const {
   double sum = 0;
   for (int64_t row = ranges_[sequence].begin; row < ranges_[sequence].end; ++row) {
-    if (uses_[row].score) sum += stats[row].logp;
+    if (uses_[row].score) sum += logp[row];
   }
   return sum / ScoreDivisor(sequence);
 }
 
 Dual SequenceLoss::Reward(Dual score, const Scores& scores, int64_t sequence) const {
-  return settings_.beta * (score - (task_.other ? Score(scores.reference, sequence) : 0));
+  return settings_.beta * (score - (task_.other ? Score(scores.reference_logp, sequence) : 0));
 }
 
 double SequenceLoss::Nll(const Scores& scores) const {
-  return SumOverRows([&](int64_t row) { return uses_[row].nll ? -scores.policy[row].logp : 0; }) /
+  return SumOverRows([&](int64_t row) { return uses_[row].nll ? -scores.logp[row] : 0; }) /
          AtLeastOne(nll_rows_);
 }
 
@@ -83,8 +83,8 @@ PairedLoss::PairedLoss(const Settings& settings, bool with_nll, double alpha, In
 }
 
 PairedLoss::Pair PairedLoss::PairAt(const Scores& scores, int64_t index) const {
-  const Dual chosen(Score(scores.policy, index), 1, 0);
-  const Dual rejected(Score(scores.policy, pairs() + index), 0, 1);
+  const Dual chosen(Score(scores.logp, index), 1, 0);
+  const Dual rejected(Score(scores.logp, pairs() + index), 0, 1);
   return {chosen, rejected, Reward(chosen, scores, index),
           Reward(rejected, scores, pairs() + index)};
 }

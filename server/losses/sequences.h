@@ -24,7 +24,7 @@ class SequenceLoss : public Loss {
   void AddSequence(int64_t sequence, const std::vector<int64_t>* nll_labels = nullptr,
                    const std::string& nll_name = "target");
 
-  double Score(const std::vector<RowStats>& stats, int64_t sequence) const;
+  double Score(const std::vector<float>& logp, int64_t sequence) const;
   // `score` is the policy's.
   Dual Reward(Dual score, const Scores& scores, int64_t sequence) const;
   double LogitSum(const Scores& scores, int64_t sequence) const {

@@ -19,7 +19,7 @@ MATRICES = {
 }
 WITHOUT_HEAD = {"CrossEntropyLoss", "KLDIVLoss", "JSD", "TVDLoss"}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# Relative L2 error of a gradient. A 16-bit one is rounded up to three times, by 2^-9 or 2^-12 on average.
+# Relative L2. Each of up to three roundings costs 1.7e-3 in bf16, 2e-4 in fp16.
 GRADIENT_ERROR = {torch.float32: 5e-5, torch.bfloat16: 5e-3, torch.float16: 1e-3}
 
 

@@ -38,7 +38,8 @@ SIGNATURES = {
         f"{PAIRED} ref_input ref_weight ref_bias",
     ),
     "FusedLinearCPOLoss": (
-        "ignore_index beta alpha label_smoothing compute_nll_loss compiled average_log_prob chunk_size",
+        "ignore_index beta alpha label_smoothing compute_nll_loss compiled average_log_prob "
+        "chunk_size",
         PAIRED,
     ),
     "FusedLinearSimPOLoss": (

@@ -8,7 +8,7 @@ from torch import Tensor
 Borrowed: TypeAlias = tuple[int, int, tuple[int, ...], int]
 # Bytes as uint8 or None if there are none, dtype, shape.
 Exported: TypeAlias = tuple[Tensor | None, int, list[int]]
-# CUDA index or -1, stream, and a function from bytes to (owner, address) or None when out of memory.
+# CUDA index or -1, stream, and a function from bytes to (owner, address) or None if out of memory.
 Where: TypeAlias = tuple[int, int, Callable[[int], tuple[Tensor, int] | None] | None]
 Message: TypeAlias = dict[str, Any]
 

@@ -1,7 +1,7 @@
 """Preference losses. docs/losses.md has their formulas.
 
 In the paired ones, the first half of the batch is chosen and the second rejected. Each returns
-(loss, metrics). `compiled` and `chunk_size` are accepted for Liger-Kernel's sake and have no effect.
+(loss, metrics). `compiled` and `chunk_size` are there for Liger-Kernel's sake and have no effect.
 """
 
 from __future__ import annotations
