@@ -21,6 +21,9 @@ LOSSD_HD float ClampMasked(float x) {
 #endif
 }
 
+// For results: turns what kMasked has left, under any sane scale, back into -inf.
+LOSSD_HD float Unmask(float x) { return x < kMasked * 1e-5f ? -INFINITY : x; }
+
 // Scale, softcap and temperature, in that order, applied to a logit that includes its bias.
 struct Transform {
   float inner = 1;
@@ -136,11 +139,11 @@ LOSSD_HD RowStats Finish(Partial all) {
   const float total = all.sum + own;
   stats.log_total = gap == 0 ? log1pf(all.sum) : logf(total);
   stats.top_prob = 1 / total;
-  stats.logp = gap - stats.log_total;
+  stats.logp = Unmask(gap - stats.log_total);
   stats.rest = all.sum / total;
   stats.entropy = stats.log_total - (all.moment + own * gap) / total;
   stats.log_sum_sq = logf(all.square + own * own) - 2 * stats.log_total;
-  stats.logit_sum = all.logit_sum;
+  stats.logit_sum = Unmask(all.logit_sum);
   return stats;
 }
 
@@ -186,7 +189,7 @@ LOSSD_HD Coefficients Differentiate(const RowStats& stats, const Seed& seed, int
   const float of_lse = seed.lse + 2 * seed.lse_square * (stats.top() + stats.log_total);
   float entry = seed.logp * stats.rest + seed.logit_sum * target_weight;
   if (of_lse != 0 || seed.entropy != 0) {
-    entry += expf(stats.logp) * (of_lse - seed.entropy * (stats.logp + stats.entropy));
+    entry += expf(stats.logp) * (of_lse - seed.entropy * (ClampMasked(stats.logp) + stats.entropy));
   }
   const float of_p = of_lse - seed.logp - seed.entropy * (stats.entropy - stats.log_total);
   return {stats.top(),

@@ -60,10 +60,15 @@ TensorMap Receive(Stream<Request, Response>& stream, const wire::Tensors& announ
   return receiver.Finish();
 }
 
-void PutHead(Connection& connection, const Tensor& weight, const std::string& id,
-             const std::string& replaces, Backend& backend, const Patience& patience) {
-  auto stream = connection.Call<v1::PutHeadRequest, v1::PutHeadResponse>(&Stub::PrepareAsyncPutHead,
-                                                                         patience);
+// The server keeps the head for at least as long as this stream lives.
+using Pin = Stream<v1::PutHeadRequest, v1::PutHeadResponse>;
+
+std::unique_ptr<Pin> PutHead(Connection& connection, const Tensor& weight, const std::string& id,
+                             const std::string& replaces, Backend& backend,
+                             const Patience& patience) {
+  std::unique_ptr<Pin> pin = connection.Call<v1::PutHeadRequest, v1::PutHeadResponse>(
+      &Stub::PrepareAsyncPutHead, patience);
+  Pin& stream = *pin;
   v1::PutHeadRequest first;
   first.mutable_begin()->set_lease(connection.lease());
   first.mutable_begin()->set_id(id);
@@ -74,10 +79,10 @@ void PutHead(Connection& connection, const Tensor& weight, const std::string& id
   if (!stream.Write(first) || !stream.Read(response)) stream.Broken();
   const auto write = [&](const v1::PutHeadRequest& message) { return stream.Write(message); };
   if (!response.has_head() &&
-      !(sender.SendChunks<v1::PutHeadRequest>(write) && stream.Close() && stream.Read(response))) {
+      !(sender.SendChunks<v1::PutHeadRequest>(write) && stream.Read(response))) {
     stream.Broken();
   }
-  stream.Finish();
+  return pin;
 }
 
 // A step on the server, which is released unless its Backward has been answered.
@@ -101,9 +106,9 @@ class Ticket {
     first.mutable_begin()->set_step(step_);
     wire::Sender sender(backend);
     sender.Add(upstream, *first.mutable_begin()->mutable_upstream());
-    const v1::BackwardResponse reply = Exchange(stream, first, sender);
+    const v1::BackwardResponse reply = Exchange(*stream, first, sender);
     step_ = 0;
-    return {Receive(stream, reply.result().gradients(), backend), reply.result().report()};
+    return {Receive(*stream, reply.result().gradients(), backend), reply.result().report()};
   }
 
  private:
@@ -155,11 +160,14 @@ class Client::Session {
       (*call.mutable_gradients())[name].set_dtype(static_cast<v1::DType>(dtype));
     }
     wire::Sender sender(backend);
+    std::vector<std::unique_ptr<Pin>> pins;
     for (const auto& [name, tensor] : request.inputs) {
       v1::Tensor& message = (*call.mutable_inputs())[name];
       if (const auto head = prepared.heads.find(name); head != prepared.heads.end()) {
-        PutHead(*connection, tensor, head->second, Superseded(tensor, head->second, prepared.heads),
-                backend, patience);
+        const bool trained = request.gradients.contains(name);
+        pins.push_back(PutHead(*connection, tensor, head->second,
+                               trained ? Superseded(tensor, head->second, prepared.heads) : "",
+                               backend, patience));
         message.set_head(head->second);
       } else {
         sender.Add(name, tensor, message);
@@ -167,10 +175,10 @@ class Client::Session {
     }
     auto stream = connection->Call<v1::ForwardRequest, v1::ForwardResponse>(
         &Stub::PrepareAsyncForward, patience);
-    const v1::ForwardResponse response = Exchange(stream, first, sender);
+    const v1::ForwardResponse response = Exchange(*stream, first, sender);
     const auto& reply = response.result();
     auto ticket = std::make_unique<Ticket>(connection, reply.step());
-    return {Result{Receive(stream, reply.outputs(), backend), reply.report(), prepared.warnings},
+    return {Result{Receive(*stream, reply.outputs(), backend), reply.report(), prepared.warnings},
             std::move(ticket)};
   }
 
@@ -187,6 +195,7 @@ class Client::Session {
   }
 
   // The id that this memory had last time, unless the call still uses that content elsewhere.
+  // For trained weights only: temporary copies of frozen ones take turns at one address.
   std::string Superseded(const Tensor& weight, const std::string& id, const HeadIds& in_use) {
     const std::lock_guard lock(mutex_);
     if (last_ids_.size() > 64) last_ids_.clear();
@@ -245,7 +254,8 @@ class Client::RemoteStep : public Step {
     Request request = request_;
     for (const std::string& name : needs_) {
       const auto found = inputs.find(name);
-      if (found == inputs.end()) Refuse("{}: got nothing in Backward, want it as in Forward", name);
+      if (found == inputs.end())
+        Refuse("{}: was changed or freed after Forward, and Backward needs it", name);
       request.inputs.insert(*found);
     }
     Prepared prepared = Prepare(request, backend);

@@ -20,8 +20,8 @@ class Connection {
   static std::shared_ptr<Connection> Open(const std::string& address, const Patience& patience);
 
   template <class Request, class Response, class Prepare>
-  Stream<Request, Response> Call(Prepare prepare, const Patience& patience) {
-    return {*stub_, prepare, address_, patience};
+  std::unique_ptr<Stream<Request, Response>> Call(Prepare prepare, const Patience& patience) {
+    return std::make_unique<Stream<Request, Response>>(*stub_, prepare, address_, patience);
   }
 
   const std::string& lease() const { return lease_id_; }

@@ -8,6 +8,12 @@
 
 namespace lossd::cpu {
 
+CpuBackend::CpuBackend(Allocator* allocator) : allocator_(allocator) {
+  // OpenMP's threads do not survive a fork, and it would wait for them for ever.
+  static const pid_t first_user = getpid();
+  if (getpid() != first_user) omp_set_num_threads(1);
+}
+
 DeviceInfo CpuBackend::info() const {
   return {std::to_string(omp_get_max_threads()) + " threads",
           sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE)};

@@ -7,7 +7,7 @@ namespace lossd::cpu {
 
 class CpuBackend : public Backend {
  public:
-  explicit CpuBackend(Allocator* allocator = nullptr) : allocator_(allocator) {}
+  explicit CpuBackend(Allocator* allocator = nullptr);
 
   Device device() const override { return {}; }
   DeviceInfo info() const override;

@@ -270,7 +270,7 @@ struct DistilRows {
     };
     const Sums sums =
         team.template Reduce<Sums>(pair.teacher.cols, pair.student[row], pair.teacher[row], fold);
-    result.soft = sums.of_p + sums.of_q;
+    result.soft = -Unmask(-(sums.of_p + sums.of_q));
     result.entropy = sums.entropy;
     result.of_student = sums.of_q;
     return beta == 0 ? 1 : sums.largest + fabsf(sums.of_q);
@@ -283,7 +283,7 @@ struct DistilRows {
     result.student = norms.student.Close();
     result.teacher = norms.teacher.Close();
     result.raw = pair.hard_is_soft() ? result.student : norms.raw.Close();
-    if (pair.kind.hard) result.hard = -result.raw.LogProb(norms.target);
+    if (pair.kind.hard) result.hard = -Unmask(result.raw.LogProb(norms.target));
     const float soft_bound =
         pair.kind.cosine ? Cosine(norms, result) : JensenShannon(team, row, result);
     result.bound =

@@ -95,7 +95,8 @@ Scratch BoundModel::Products(const Matrix& x, int64_t first_col, int64_t cols,
 
 const Tensor& OnBackend(const TensorMap& inputs, const std::string& name, const Backend& backend) {
   const auto found = inputs.find(name);
-  if (found == inputs.end()) Refuse("{}: got nothing in Backward, want it as in Forward", name);
+  if (found == inputs.end())
+    Refuse("{}: was changed or freed after Forward, and Backward needs it", name);
   const Tensor& tensor = found->second;
   if (tensor.device != backend.device()) {
     Refuse("{}: got a tensor on {}, want {}", name, tensor.device.name(), backend.device().name());

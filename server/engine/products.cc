@@ -158,15 +158,15 @@ void MultiplyKept(Scorer& scorer, Selection selection, RowRange range, const Mat
   Scratch sums = sinks.hidden && !scorer.Rewrites(selection) ? multiply(0) : Scratch();
   Factors factors = scorer.Complete(selection, m);
 
-  // The weight's factors go onto the hidden states. Their common part stays out, in fp32, so that
-  // fp16 does not underflow and equal factors cost no rounding.
+  // The common part of the weight's factors stays out, in fp32, so that equal ones cost no
+  // rounding.
   float unit = 0;
   for (const float factor : factors.weight) unit = MaxFinite(unit, factor);
   if (unit == 0) unit = 1;
   for (float& factor : factors.weight) factor /= unit;
   const bool uniform = std::all_of(factors.weight.begin(), factors.weight.end(),
                                    [](float factor) { return factor == 1; });
-  const auto scales = uniform ? DeviceArray<float>() : DeviceArray(backend, factors.weight);
+  auto scales = uniform ? DeviceArray<float>() : DeviceArray(backend, factors.weight);
   const HiddenWriter writer(model, selection, factors, sinks);
   RowView hidden = model.Rows(selection.rows);
 
@@ -174,8 +174,16 @@ void MultiplyKept(Scorer& scorer, Selection selection, RowRange range, const Mat
     writer.Write(first, sums ? std::exchange(sums, {}) : multiply(first));
   }
   factors.finish();
+  // The rest goes onto the hidden states, which are far smaller than the matrix. Only fp16 lacks
+  // the range for that, whereas its matrix has kHeadroom to spare.
+  if (!uniform && m.dtype == DType::kF16) {
+    if (sinks.weight || sinks.bias)
+      backend.Run(CombineRows{rows, m, nullptr, {m, nullptr, scales.data()}});
+    scales = {};
+  }
   if (sinks.weight) {
-    const Scratch scaled = uniform ? Scratch() : Scratch(backend, m.dtype, rows, model.weight.cols);
+    const Scratch scaled =
+        scales.data() == nullptr ? Scratch() : Scratch(backend, m.dtype, rows, model.weight.cols);
     if (scaled) {
       Term term = hidden.From(0);
       term.scales = scales.data();

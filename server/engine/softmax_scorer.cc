@@ -69,14 +69,14 @@ class SoftmaxScorer : public Scorer {
       if (seed.logit_sum != 0) return true;
       if (seed.lse == 0 && seed.lse_square == 0) continue;
       const double of_lse = seed.lse + 2 * seed.lse_square * StatsOf(selection, i).lse();
-      if (2 * std::fabs(of_lse) > std::fabs(seed.logp)) return true;
+      if (2 * std::fabs(of_lse) >= std::fabs(seed.logp)) return true;
     }
     return false;
   }
 
   Factors Complete(const Selection& selection, const Matrix& kept) override {
+    if (!Rewrites(selection)) return Proportional(selection, kept);
     std::vector<Coefficients> all = CoefficientsOf(selection);
-    if (!Rewrites(selection)) return Proportional(selection, all, kept);
     Factors factors = Normalise(all);
     for (int64_t i = 0; i < selection.size(); ++i) all[i].a *= StatsOf(selection, i).kept_scale;
     const DeviceArray coefficients(in_.backend, all);
@@ -149,34 +149,43 @@ class SoftmaxScorer : public Scorer {
     return all_stats;
   }
 
-  std::vector<Coefficients> CoefficientsOf(const Selection& selection) const {
+  Coefficients CoefficientsOf(int32_t row, const Seed& seed) const {
     const std::vector<float>& weights = in_.task.class_weights;
+    const int32_t target = in_.task.targets[row];
+    return Differentiate(in_.scores.stats[row], seed, target, weights.empty() ? 1 : weights[target],
+                         policy_.options.transform);
+  }
+
+  std::vector<Coefficients> CoefficientsOf(const Selection& selection) const {
     std::vector<Coefficients> all(selection.size());
     for (int64_t i = 0; i < selection.size(); ++i) {
-      const int32_t target = in_.task.targets[selection.rows[i]];
-      all[i] = Differentiate(StatsOf(selection, i), selection.seeds[i], target,
-                             weights.empty() ? 1 : weights[target], policy_.options.transform);
+      all[i] = CoefficientsOf(selection.rows[i], selection.seeds[i]);
     }
     return all;
   }
 
   // The hidden gradient takes the target's term apart, in fp32. The weight's cannot, so the term
   // goes into the matrix in between.
-  Factors Proportional(const Selection& selection, const std::vector<Coefficients>& all,
-                       const Matrix& kept) const {
-    const size_t size = all.size();
+  Factors Proportional(const Selection& selection, const Matrix& kept) const {
+    const size_t size = selection.size();
     Factors factors{std::vector<float>(size), std::vector<float>(size), std::vector<float>(size),
                     std::vector<int32_t>(size)};
     std::vector<float> entries(size);
     for (size_t i = 0; i < size; ++i) {
-      const double factor = static_cast<double>(all[i].a) * StatsOf(selection, i).kept_scale;
-      const double exact = all[i].entry == 0 ? 0 : all[i].entry / factor;
+      // The entry is a ratio of two coefficients, either of which a tiny seed could underflow.
+      const Seed& seed = selection.seeds[i];
+      const Coefficients k = CoefficientsOf(
+          selection.rows[i],
+          {.logp = 1, .lse = seed.lse / seed.logp, .lse_square = seed.lse_square / seed.logp});
+      const double multiple = static_cast<double>(k.a) * StatsOf(selection, i).kept_scale;
+      const double factor = multiple * seed.logp;
+      const double exact = k.entry == 0 ? 0 : k.entry / multiple;
       entries[i] = RoundTo(kept.dtype, exact);
       const double correction = exact / entries[i];
       factors.hidden[i] = factor;
       factors.weight[i] = std::fabs(correction - 1) < 0x1p-7 ? factor * correction : factor;
-      factors.residual[i] = all[i].entry;
-      factors.targets[i] = all[i].target;
+      factors.residual[i] = k.entry * seed.logp;
+      factors.targets[i] = k.target;
     }
     const DeviceArray targets(in_.backend, factors.targets);
     const DeviceArray values(in_.backend, entries);

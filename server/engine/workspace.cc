@@ -28,8 +28,14 @@ struct Workspace::Entry {
 };
 
 void Workspace::Run(const Context& context, const std::function<void(int64_t)>& work) {
+  if (runner_ == std::this_thread::get_id()) {
+    throw Error(Code::kFailedPrecondition, "lossd was called from a signal handler during a call");
+  }
   std::unique_lock lock(running_, std::defer_lock);
   while (!lock.try_lock_for(std::chrono::milliseconds(20))) context.CheckInterrupt();
+  runner_ = std::this_thread::get_id();
+  const auto leave = [](std::atomic<std::thread::id>* runner) { *runner = std::thread::id(); };
+  const std::unique_ptr<std::atomic<std::thread::id>, decltype(leave)> running(&runner_, leave);
   if (usable_ < limit_ && ++calls_since_shortage_ > kCallsBeforeGrowing) {
     usable_ = std::min(limit_, 2 * usable_);
     calls_since_shortage_ = 0;

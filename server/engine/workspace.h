@@ -5,6 +5,7 @@
 #include <deque>
 #include <functional>
 #include <mutex>
+#include <thread>
 
 #include "kernels/arrays.h"
 #include "server/engine/executor.h"
@@ -48,6 +49,7 @@ class Workspace {
       std::make_shared<std::atomic<int64_t>>();
 
   std::timed_mutex running_;
+  std::atomic<std::thread::id> runner_;
   int64_t usable_;                           // guarded by running_; below limit_ after a shortage
   int calls_since_shortage_ = 0;             // guarded by running_
   std::deque<std::weak_ptr<Entry>> caches_;  // guarded by running_; oldest first

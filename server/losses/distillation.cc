@@ -58,7 +58,9 @@ class Distil : public RowValueLoss {
     const double soft = Mean(scores, &DistilStats::soft);
     const double hard = Mean(scores, &DistilStats::hard);
     const Distillation& weights = task_.distillation;
-    return {{"loss", Scalar(weights.soft_weight * soft + weights.hard_weight * hard)},
+    // With no weight, labels that the bias bans must not turn the loss into NaN.
+    const double weighted_hard = weights.hard_weight == 0 ? 0 : weights.hard_weight * hard;
+    return {{"loss", Scalar(weights.soft_weight * soft + weighted_hard)},
             {"soft_loss", Scalar(soft)},
             {"hard_loss", Scalar(hard)}};
   }

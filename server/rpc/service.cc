@@ -211,7 +211,10 @@ grpc::Status Service::PutHead(grpc::ServerContext* rpc,
       wire::Receiver receiver(backend, request_limit_);
       receiver.Add("weight", begin.weight());
       stream->Write(response);
-      Tensor weight = ReadRest(*stream, receiver).at("weight");
+      receiver.ReceiveChunks<v1::PutHeadRequest>([&](v1::PutHeadRequest& message) {
+        return !receiver.complete() && stream->Read(&message);
+      });
+      Tensor weight = receiver.Finish().at("weight");
       const std::string id = ContentId(backend, weight);
       if (begin.has_id() && begin.id() != id) {
         Refuse("weight: got bytes with id {}, want {}; did it change while it was being sent?", id,
@@ -220,8 +223,12 @@ grpc::Status Service::PutHead(grpc::ServerContext* rpc,
       head = heads_.Add(id, std::move(weight));
     }
     Fill(*head, *response.mutable_head());
-    lease->Hold(std::move(head));
+    lease->Hold(head);
     stream->Write(response);
+    // Pins the head until the client ends the stream.
+    if (v1::PutHeadRequest extra; stream->Read(&extra)) {
+      Refuse("part: got a message after the weight was complete, want none");
+    }
   });
 }
 

@@ -127,6 +127,12 @@ void Receiver::Add(const v1::Chunk& chunk) {
   received += bytes;
 }
 
+bool Receiver::complete() const {
+  return std::all_of(received_.begin(), received_.end(), [this](const auto& entry) {
+    return entry.second == tensors_.at(entry.first).bytes();
+  });
+}
+
 TensorMap Receiver::Finish() {
   for (const auto& [name, received] : received_) {
     if (const int64_t bytes = tensors_.at(name).bytes(); received != bytes) {

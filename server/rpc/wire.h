@@ -72,6 +72,7 @@ class Receiver {
     }
   }
 
+  bool complete() const;
   // Refuses if a tensor is incomplete. The results are ready for any stream.
   TensorMap Finish();
 

@@ -128,6 +128,14 @@ TEST_P(EngineTest, AFailedCallHoldsNothingAndTheNextSucceeds) {
   EXPECT_EQ(engine.Forward(request_, context_).report.plan(), Execution::KEEP);
 }
 
+TEST_P(EngineTest, ACallFromInsideACallIsRefusedRatherThanLeftWaiting) {
+  Engine engine;
+  const Context nesting{context_.placement,
+                        [&] { return engine.Forward(request_, context_).step == nullptr; }};
+  EXPECT_THAT([&] { engine.Forward(request_, nesting); },
+              FailsWith(Code::kFailedPrecondition, "during a call"));
+}
+
 TEST_P(EngineTest, BackwardRefusesInputsOfAnotherShape) {
   const Result result = Engine().Forward(request_, context_);
   request_.inputs["lin_weight"].shape[0] -= 1;

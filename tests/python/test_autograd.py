@@ -103,7 +103,7 @@ def test_a_freed_teacher_matters_only_when_it_must_be_read_again(device):
     inputs["teacher_weight"].untyped_storage().resize_(0)
     case.scalar(outputs).backward(retain_graph=True)
     case.check(finish(case, inputs, outputs))
-    with pytest.raises(ValueError, match="teacher_weight: got nothing in Backward"):
+    with pytest.raises(ValueError, match="teacher_weight: was changed or freed"):
         case.scalar(outputs).backward()
 
 
@@ -242,3 +242,35 @@ def test_a_short_gpu_gets_a_leaner_plan(gpu, monkeypatch):
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert trace.forward[0].plan == "recompute"
     assert relative_error(got.gradients["weight"], want.gradients["weight"].double()) < 5e-3
+
+
+def test_upstream_gradients_without_plain_memory(device):
+    case = plain_logprobs().to(device, torch.float32)
+    first = torch.zeros(4, 1, dtype=torch.int64, device=device)
+
+    def gradient(of):
+        inputs = case.leaves()
+        return torch.autograd.grad(of(case.call(inputs).logp).sum(), inputs["weight"])[0]
+
+    assert not gradient(torch.sgn).any()
+    sparse = gradient(lambda logp: logp.gather(1, first, sparse_grad=True))
+    assert torch.equal(sparse, gradient(lambda logp: logp[:, 0]))
+
+
+def test_a_second_derivative_is_refused():
+    case = plain_grpo()
+    inputs = case.leaves()
+    with pytest.raises(lossd.Error, match="create_graph"):
+        torch.autograd.grad(case.call(inputs)[0], inputs["_input"], create_graph=True)
+
+
+def test_a_constant_may_change_between_the_passes_but_is_then_never_read(device, route):
+    case = draw("FusedLinearDPOLoss").to(device, torch.float32)
+    inputs = case.leaves() | {"ref_input": case.inputs["ref_input"].clone()}
+    outputs = flatten(case.call(inputs))
+    inputs["ref_input"].mul_(2)
+    case.scalar(outputs).backward(retain_graph=True)
+    case.check(finish(case, inputs, outputs))
+    if route:
+        with pytest.raises(lossd.Error, match="ref_input: was changed or freed"):
+            case.scalar(outputs).backward()

@@ -292,3 +292,35 @@ def test_given_matrices_are_left_unchanged(name, device):
     before = {key: value.clone() for key, value in case.inputs.items() if key in MATRICES}
     case.run()
     assert all(torch.equal(value, case.inputs[key]) for key, value in before.items())
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_rows_whose_upstream_gradient_underflows(dtype, device):
+    """A saturated sigmoid gives such rows, as when KTO meets a score near -1,000."""
+    case = plain_logprobs()
+    upstream = torch.cat([torch.ones(2), torch.logspace(-30, -46, 34, dtype=torch.float64).float()])
+    case = dataclasses.replace(case, upstream=[upstream.view(4, 9)]).to(device, DTYPES[dtype])
+    for run in each_plan(case):
+        case.check(run)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_confident_row_with_a_huge_upstream_gradient_does_not_drown_the_rest(dtype, device):
+    case = plain_logprobs()
+    hidden, weight, ids = (case.inputs[name] for name in ("hidden", "weight", "ids"))
+    hidden[0, 0] = 40 * weight[ids[0, 0]]
+    case.upstream[0][0, 0] = 1e6
+    case = case.to(device, DTYPES[dtype])
+    for run in each_plan(case):
+        case.check(run)
+
+
+def test_a_banned_target_has_a_log_probability_of_minus_infinity(device):
+    case = plain_logprobs(outputs=("logp", "entropy", "mean_logits"), temperature=2.0)
+    bias = torch.zeros(131).index_fill(0, case.inputs["ids"][0, 0], -math.inf)
+    logp, entropy, mean = case.changed(bias=bias).to(device, torch.bfloat16).run().outputs
+    assert logp[0, 0] == mean[0, 0] == -math.inf
+    assert logp[0, 1].isfinite()
+    assert entropy.isfinite().all()
+    logits, target = torch.tensor([[-math.inf, 0]], device=device), torch.tensor([0], device=device)
+    assert lossd.torch.CrossEntropyLoss()(logits, target) == math.inf

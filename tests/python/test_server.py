@@ -205,7 +205,7 @@ def test_a_restart_between_the_passes_changes_nothing(device, tmp_path):
 
 
 def test_threads_share_a_client_or_the_engine(device, route):
-    cases = [plain_grpo(seed).to(device, torch.float32) for seed in range(24)]
+    cases = [draw("FusedLinearDPOLoss", seed).to(device, torch.float32) for seed in range(60)]
     with ThreadPoolExecutor(6) as pool:
         runs = list(pool.map(lambda case: case.run(), cases))
     for case, run in zip(cases, runs, strict=True):
@@ -290,3 +290,23 @@ def test_sigterm_ends_a_server_that_has_clients():
         plain_grpo().check()
         assert server.stop() == 0
         assert "shutting down" in server.log()
+
+
+def test_frozen_weights_that_take_turns_at_one_address_are_sent_once(own_client, device):
+    case = plain_logprobs().to(device, torch.float32)
+    buffer = torch.empty_like(case.inputs["weight"])
+    for turn in range(6):
+        buffer.copy_(case.inputs["weight"] + turn % 2)
+        case.call(case.inputs | {"weight": buffer})
+    assert sorted(head["version"] for head in own_client.status()["heads"]) == [1, 2]
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded, use of fork")
+def test_a_forked_child_can_compute_in_process():
+    case = plain_logprobs(0, Sizes(8, 32, 64, 2000))
+    case.call(case.inputs)
+    child = multiprocessing.get_context("fork").Process(target=case.call, args=(case.inputs,))
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0

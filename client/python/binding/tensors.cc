@@ -6,7 +6,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "kernels/error.h"
+#include "kernels/fail.h"
 #include "server/engine/size.h"
 
 namespace lossd::python {
@@ -49,6 +49,9 @@ TensorMap Borrow(const nb::dict& tensors) {
   for (const auto [name, description] : tensors) {
     auto [address, dtype, shape, device] =
         nb::cast<std::tuple<uintptr_t, int, Shape, int>>(description);
+    if (address == 0 && Elements(shape) > 0) {
+      Refuse("{}: got a tensor without memory, want a plain one", nb::cast<std::string>(name));
+    }
     borrowed[nb::cast<std::string>(name)] = {static_cast<DType>(dtype), std::move(shape),
                                              Pointer(address), Device{device}};
   }

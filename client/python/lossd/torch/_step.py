@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from lossd import _core, client
+from lossd.errors import Error
 from lossd.torch import _tensors, tracing
 
 
@@ -26,6 +26,7 @@ class Model(NamedTuple):
 @dataclasses.dataclass
 class _Call:
     loss: dict[str, Any]
+    trained: Model
     device: torch.device
     casts: dict[str, torch.dtype]  # the types to multiply in
     differentiable: Sequence[str]
@@ -75,6 +76,10 @@ class _Call:
         return {name: _tensors.adopt(value, self.device) for name, value in gradients.items()}
 
 
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, names: list[str], *values: Tensor) -> tuple[Tensor, ...]:
@@ -82,10 +87,10 @@ class _Function(torch.autograd.Function):
         outputs, step = call.forward(inputs)
         assert step is not None
         needed = {name: inputs[name] for name in step.needs()}
-        # Autograd cannot save what was made in inference mode, but neither can that be changed.
-        ctx.frozen = {name: value for name, value in needed.items() if value.is_inference()}
-        ctx.saved_names = [name for name in needed if name not in ctx.frozen]
-        ctx.save_for_backward(*(needed[name] for name in ctx.saved_names))
+        # Constants are rarely read again, so a change to one must not fail every backward pass.
+        ctx.saved_names = [n for n in needed if n in call.trained and not needed[n].is_inference()]
+        ctx.save_for_backward(*(needed.pop(name) for name in ctx.saved_names))
+        ctx.constants = {name: (value, _version(value)) for name, value in needed.items()}
         ctx.call, ctx.names, ctx.step = call, names, step
         ctx.set_materialize_grads(False)
         named = zip(call.outputs, outputs, strict=True)
@@ -95,13 +100,17 @@ class _Function(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *flowing: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise Error("create_graph: lossd's gradients cannot be differentiated again")
         call: _Call = ctx.call
-        saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True)) | ctx.frozen
+        saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
+        saved |= {n: value for n, (value, was) in ctx.constants.items() if _version(value) == was}
+        if not torch._C._autograd._get_current_graph_task_keep_graph():  # type: ignore[attr-defined]
+            ctx.constants = {}
         inputs = {name: value for name, value in saved.items() if _tensors.has_memory(value)}
         upstream = {
-            name: value
+            name: _tensors.materialise(f"the gradient of {name}", value)
             for name, value in zip(call.outputs, flowing, strict=True)
             if value is not None and name in call.differentiable
         }
@@ -146,7 +155,9 @@ def run(
     }
     casts = _casts(models, inputs)
     device = inputs[trained.hidden].device
-    call = _Call(loss, device, casts, differentiable, tracing.current.get(), client.interrupts())
+    call = _Call(
+        loss, trained, device, casts, differentiable, tracing.current.get(), client.interrupts()
+    )
     if torch.is_grad_enabled() and differentiable:
         for name in trained:
             if name in inputs and inputs[name].requires_grad:

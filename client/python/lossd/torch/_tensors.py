@@ -51,6 +51,15 @@ def check(name: str, value: object) -> Tensor:
     raise InvalidArgumentError(f"{name}: got {got}, want {want}")
 
 
+def materialise(name: str, gradient: Tensor) -> Tensor:
+    """Autograd may hand over a gradient that is sparse, symbolically zero or still in flight."""
+    if hasattr(gradient, "trigger_wait"):  # an AsyncCollectiveTensor
+        gradient = gradient.trigger_wait()
+    if gradient._is_zerotensor():
+        gradient = torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
+    return check(name, gradient.to_dense())
+
+
 def dense(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """The tensor itself if it is contiguous and of that type, else a copy that is."""
     if dtype is not None and dtype != tensor.dtype:
