@@ -7,10 +7,10 @@ sources = $(shell find kernels server client tests examples $(foreach e,$(1),-na
 .PHONY: build demo test lint format bench system clean
 
 build: .venv/installed
-	@echo "lossd: building; the first time takes about ten minutes on two cores"
-	@command -v nvcc >/dev/null || echo "lossd: no nvcc on the PATH, so this build is CPU-only"
+	@echo "lossd: building; the first time takes a few minutes on two cores"
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/pip install --quiet --no-build-isolation --no-deps \
 		--config-settings=cmake.define.LOSSD_TESTS=ON --editable .
+	@test -f build/liblossd_cuda.so || echo "lossd: found no nvcc of CUDA 13, so this build is CPU-only"
 
 demo: build
 	$(BIN)/python examples/demo.py

@@ -5,7 +5,8 @@
 set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
 enable_language(CUDA)
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13)
-  message(FATAL_ERROR "lossd needs CUDA 13; configure with -DLOSSD_CUDA=OFF for a CPU-only build")
+  message(WARNING "lossd: nvcc is older than CUDA 13, so this build is CPU-only")
+  return()
 endif()
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)  # unknown to CMake before 3.25.2

@@ -9,7 +9,7 @@
 #include <filesystem>
 #include <map>
 #include <mutex>
-#include <vector>
+#include <optional>
 
 #include "kernels/cuda/backend.h"
 
@@ -117,27 +117,16 @@ Product Rounded(Product product) {
   return product;
 }
 
-cublasLtMatmulHeuristicResult_t Choose(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation,
-                                       const Product& product) {
-  static const auto check =
-      reinterpret_cast<decltype(&cublasLtMatmulAlgoCheck)>(Symbol("cublasLtMatmulAlgoCheck"));
+std::optional<cublasLtMatmulHeuristicResult_t> Choose(cublasLtHandle_t handle,
+                                                      cublasLtMatmulDesc_t operation,
+                                                      const Product& product) {
   auto preference = PreferenceFor(product);
-  Layouts real(product);
-  for (Layouts asked : {Layouts(Rounded(product)), real}) {
-    cublasLtMatmulHeuristicResult_t choice{};
-    cublasLtMatmulHeuristicResult_t checked{};
-    int found = 0;
-    LOSSD_BLAS(cublasLtMatmulAlgoGetHeuristic, handle, operation, &asked.b, &asked.a, &asked.out,
-               &asked.out, &preference, 1, &choice, &found);
-    if (found > 0 &&
-        check(handle, operation, &real.b, &real.a, &real.out, &real.out, &choice.algo, &checked) ==
-            CUBLAS_STATUS_SUCCESS &&
-        checked.workspaceSize <= kScratchBytes) {
-      choice.workspaceSize = checked.workspaceSize;
-      return choice;
-    }
-  }
-  throw Error(Code::kInternal, "cuBLASLt has no kernel for this product");
+  auto [a, b, out] = Layouts(product);
+  cublasLtMatmulHeuristicResult_t choice{};
+  int found = 0;
+  LOSSD_BLAS(cublasLtMatmulAlgoGetHeuristic, handle, operation, &b, &a, &out, &out, &preference, 1,
+             &choice, &found);
+  return found > 0 ? std::optional(choice) : std::nullopt;
 }
 
 }  // namespace
@@ -155,13 +144,21 @@ void CudaBackend::Multiply(const Product& product) {
   transpose(CUBLASLT_MATMUL_DESC_TRANSB, product.transpose_a);
   auto [a, b, out] = Layouts(product);
   cublasLtHandle_t handle = HandleFor(gpu_);
-  const cublasLtMatmulHeuristicResult_t choice = Choose(handle, &operation, product);
-  if (!blas_scratch_ && choice.workspaceSize > 0) blas_scratch_ = Allocate(kScratchBytes);
+  static const auto multiply =
+      reinterpret_cast<decltype(&cublasLtMatmul)>(Symbol("cublasLtMatmul"));
   const float beta = product.accumulate ? 1 : 0;
-  LOSSD_BLAS(cublasLtMatmul, handle, &operation, &product.scale, product.b.data, &b, product.a.data,
-             &a, &beta, product.out.data, &out, product.out.data, &out, &choice.algo,
-             blas_scratch_ ? blas_scratch_->data() : nullptr, blas_scratch_ ? kScratchBytes : 0,
-             stream_);
+  cublasStatus_t status = CUBLAS_STATUS_NOT_SUPPORTED;
+  for (const Product& asked : {Rounded(product), product}) {
+    const auto choice = Choose(handle, &operation, asked);
+    if (!choice) continue;
+    if (!blas_scratch_ && choice->workspaceSize > 0) blas_scratch_ = Allocate(kScratchBytes);
+    status = multiply(handle, &operation, &product.scale, product.b.data, &b, product.a.data, &a,
+                      &beta, product.out.data, &out, product.out.data, &out, &choice->algo,
+                      blas_scratch_ ? blas_scratch_->data() : nullptr,
+                      blas_scratch_ ? kScratchBytes : 0, stream_);
+    if (status != CUBLAS_STATUS_NOT_SUPPORTED && status != CUBLAS_STATUS_INVALID_VALUE) break;
+  }
+  CheckBlas(status, "cublasLtMatmul");
 }
 
 }  // namespace lossd::cuda

@@ -106,7 +106,7 @@ class _Function(torch.autograd.Function):
         call: _Call = ctx.call
         saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
         saved |= {n: value for n, (value, was) in ctx.constants.items() if _version(value) == was}
-        if not torch._C._autograd._get_current_graph_task_keep_graph():  # type: ignore[attr-defined]
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.constants = {}
         inputs = {name: value for name, value in saved.items() if _tensors.has_memory(value)}
         upstream = {
