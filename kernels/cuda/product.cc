@@ -108,7 +108,7 @@ struct Layouts {
 // cuBLASLt takes milliseconds to choose for a shape that it has not seen, and a trainer's number of
 // tokens, a.rows, is new at every step. So it is asked about a rounder number.
 Product Rounded(Product product) {
-  if (product.a.rows <= 256) return product;
+  if (product.a.rows <= 256 || (product.transpose_a && product.transpose_b)) return product;
   if (product.transpose_a) {
     product.a.rows = product.b.rows = std::bit_ceil<uint64_t>(product.a.rows);
   } else {
