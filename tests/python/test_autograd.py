@@ -216,7 +216,6 @@ def test_work_follows_a_side_stream(gpu):
     case.check(run)
 
 
-@pytest.mark.allocator
 def test_gpu_memory_comes_from_pytorch_and_goes_back(gpu):
     case = plain_grpo(0, Sizes(4, 64, 64, 5000)).to(gpu, torch.bfloat16)
     gc.collect()
@@ -227,7 +226,6 @@ def test_gpu_memory_comes_from_pytorch_and_goes_back(gpu):
     assert torch.cuda.memory_allocated() == before
 
 
-@pytest.mark.allocator
 def test_a_short_gpu_gets_a_leaner_plan(gpu, monkeypatch):
     monkeypatch.setenv("LOSSD_WORKSPACE", "3GiB")
     case = plain_logprobs(0, Sizes(4, 1024, 64, 100_000)).to(gpu, torch.bfloat16)
