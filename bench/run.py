@@ -45,7 +45,7 @@ def describe(row: Row) -> str:
         return "{workload:9}{tokens:7} {contender:11}did not run: {failure}".format(**row)
     if "contender" not in row:
         return "  ".join(
-            f"{k} {v:.3g}" if isinstance(v, float) else f"{k} {v}" for k, v in row.items()
+            f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in row.items()
         )
     error = "" if row["error"] is None else f"  error {row['error']:.1e}"
     figures = (

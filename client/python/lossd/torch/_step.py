@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lossd import _core, client
-from lossd.errors import Error
+from lossd.errors import InvalidArgumentError
 from lossd.torch import _tensors, tracing
 
 
@@ -102,7 +102,7 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *flowing: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            raise Error("create_graph: lossd's gradients cannot be differentiated again")
+            raise InvalidArgumentError("create_graph: got True, but lossd has no second derivative")
         call: _Call = ctx.call
         saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
         saved |= {n: value for n, (value, was) in ctx.constants.items() if _version(value) == was}
