@@ -35,7 +35,6 @@ class Workspace {
   // For `work` to call. The cache counts until it is dropped or evicted.
   std::shared_ptr<Cache> Keep(Cache cache);
 
-  int64_t limit() const { return limit_; }
   int64_t kept_bytes() const { return *kept_bytes_; }
 
  private:
