@@ -252,12 +252,7 @@ class Client::RemoteStep : public Step {
   // For a second Backward, or a server that has lost the step.
   Prepared Repeat(const TensorMap& inputs, Backend& backend) const {
     Request request = request_;
-    for (const std::string& name : needs_) {
-      const auto found = inputs.find(name);
-      if (found == inputs.end())
-        Refuse("{}: was changed or freed after Forward, and Backward needs it", name);
-      request.inputs.insert(*found);
-    }
+    for (const std::string& name : needs_) request.inputs[name] = Needed(inputs, name);
     Prepared prepared = Prepare(request, backend);
     for (const auto& [name, id] : heads_) {
       if (prepared.heads.at(name) == id) continue;

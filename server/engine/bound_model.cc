@@ -93,11 +93,16 @@ Scratch BoundModel::Products(const Matrix& x, int64_t first_col, int64_t cols,
   return products;
 }
 
-const Tensor& OnBackend(const TensorMap& inputs, const std::string& name, const Backend& backend) {
+const Tensor& Needed(const TensorMap& inputs, const std::string& name) {
   const auto found = inputs.find(name);
-  if (found == inputs.end())
+  if (found == inputs.end()) {
     Refuse("{}: was changed or freed after Forward, and Backward needs it", name);
-  const Tensor& tensor = found->second;
+  }
+  return found->second;
+}
+
+const Tensor& OnBackend(const TensorMap& inputs, const std::string& name, const Backend& backend) {
+  const Tensor& tensor = Needed(inputs, name);
   if (tensor.device != backend.device()) {
     Refuse("{}: got a tensor on {}, want {}", name, tensor.device.name(), backend.device().name());
   }

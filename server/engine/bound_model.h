@@ -54,7 +54,10 @@ class BoundModel {
   DeviceArray<float> class_weights_;
 };
 
-// Refuses a tensor that kernels would read but that is missing or not on their device.
+// Refuses an input that Forward had and Backward lacks.
+const Tensor& Needed(const TensorMap& inputs, const std::string& name);
+
+// As Needed, for a tensor that kernels read: it must also be on their device.
 const Tensor& OnBackend(const TensorMap& inputs, const std::string& name, const Backend& backend);
 
 // [1, size], or absent if there are none.

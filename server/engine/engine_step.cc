@@ -101,7 +101,7 @@ Tensor EngineStep::GradientLike(const std::string& input) const {
 }
 
 TensorMap EngineStep::EnqueueOutputs(const Pending& pending, Backend& backend) const {
-  // The scores are still zeros, which gives the outputs' names, types and shapes.
+  // Run on whatever the scores hold now, only for the outputs' names, types and shapes.
   TensorMap outputs = loss_->Outputs(*scores_);
   HostTask formula{pending.fetches, {}, [loss = loss_, scores = scores_](auto spans) {
                      auto to = spans.begin();
