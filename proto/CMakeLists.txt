@@ -1,5 +1,5 @@
 set(out ${CMAKE_CURRENT_BINARY_DIR})
-set(names tensor step losses service)
+set(names tensor step losses telemetry service)
 list(TRANSFORM names REPLACE ".+" "lossd/v1/\\0.proto" OUTPUT_VARIABLE protos)
 list(TRANSFORM names REPLACE ".+" "${out}/lossd/v1/\\0.pb.cc" OUTPUT_VARIABLE messages)
 list(TRANSFORM names REPLACE ".+" "${out}/lossd/v1/\\0.pb.h" OUTPUT_VARIABLE headers)

@@ -3,6 +3,8 @@ file(GLOB engine CONFIGURE_DEPENDS engine/*.cc)
 add_library(lossd_engine STATIC ${formulas} ${engine})
 target_link_libraries(lossd_engine PUBLIC lossd_kernels lossd_messages)
 
+add_subdirectory(telemetry)
+
 add_library(lossd_wire STATIC rpc/wire.cc)
 target_link_libraries(lossd_wire PUBLIC lossd_engine)
 

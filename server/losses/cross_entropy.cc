@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "kernels/fail.h"
+#include "lossd/v1/telemetry.pb.h"
 #include "server/losses/options.h"
 #include "server/losses/registry.h"
 
@@ -91,6 +92,21 @@ class CrossEntropy : public Loss {
       seeds[row].lse_square = k.lse_square;
       seeds[row].logit_sum = k.logit_sum;
     }
+  }
+
+  v1::Training Observe(const Scores& scores) const override {
+    const TensorMap outputs = Outputs(scores);
+    const auto mean = [&](const char* name, bool is_mean) {
+      const std::vector<double> values = Convert<double>(outputs.at(name));
+      const double sum = std::accumulate(values.begin(), values.end(), 0.0);
+      return is_mean ? sum : sum / AtLeastOne(task_.rows());
+    };
+    v1::Training training =
+        ObserveWith(mean("loss", options_.reduction() == Options::MEAN), scores);
+    if (training.tokens() > 0 && options_.return_token_accuracy()) {
+      training.mutable_means()->set_accuracy(mean("token_accuracy", task_.reduced()));
+    }
+    return training;
   }
 
  private:

@@ -1,6 +1,7 @@
 // KL, Jensen-Shannon and total variation of two given matrices. kernels/rows/pairwise.h has the
 // terms.
 
+#include "lossd/v1/telemetry.pb.h"
 #include "server/losses/options.h"
 #include "server/losses/registry.h"
 
@@ -46,6 +47,11 @@ class MatrixDivergence : public Loss {
   void Differentiate(const std::string& /*output*/, RowRange rows, const Scores& /*scores*/,
                      std::span<Seed> seeds) const override {
     for (int64_t row = rows.begin; row < rows.end; ++row) seeds[row].value = share_;
+  }
+
+  v1::Training Observe(const Scores& scores) const override {
+    const double sum = SumOverRows([&](int64_t row) { return scores.sums[row]; });
+    return ObserveWith(sum * (share_ == 1 ? 1 / AtLeastOne(task_.rows()) : share_), scores);
   }
 
  private:

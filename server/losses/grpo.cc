@@ -6,6 +6,7 @@
 #include "kernels/fail.h"
 #include "server/losses/dual.h"
 #include "server/losses/options.h"
+#include "server/losses/ratios.h"
 #include "server/losses/registry.h"
 
 namespace lossd {
@@ -114,7 +115,7 @@ class Grpo : public Loss {
     const Totals totals = Evaluate({0, task_.rows()}, scores, {});
     const double live = AtLeastOne(task_.rows());
     TensorMap outputs = {{"loss", Scalar(totals.loss)},
-                         {"clip_ratio", Scalar(totals.clipped / live)}};
+                         {"clip_ratio", Scalar((totals.clipped_low + totals.clipped_high) / live)}};
     if (options_.beta() != 0) outputs["kl"] = Scalar(totals.kl / live);
     return outputs;
   }
@@ -124,14 +125,38 @@ class Grpo : public Loss {
     Evaluate(rows, scores, seeds);
   }
 
+  v1::Training Observe(const Scores& scores) const override {
+    if (task_.rows() == 0) return {};
+    v1::Training::Ratios ratios;
+    const Totals totals = Evaluate({0, task_.rows()}, scores, {}, &ratios);
+    const double live = task_.rows();
+    // Over num_items_in_batch, the loss is only this call's share of its batch's.
+    const double whole = over_items() ? AtLeastOne(items_) / live : 1;
+    v1::Training training = ObserveWith(totals.loss * whole, scores);
+    if (!ratios.counts().empty()) *training.mutable_ratios() = std::move(ratios);
+    v1::Means& means = *training.mutable_means();
+    means.set_clip_ratio((totals.clipped_low + totals.clipped_high) / live);
+    means.set_clip_ratio_low(totals.clipped_low / live);
+    means.set_clip_ratio_high(totals.clipped_high / live);
+    if (options_.beta() != 0) means.set_kl(totals.kl / live);
+    return training;
+  }
+
  private:
   struct Totals {
     double loss = 0;
     double kl = 0;
-    double clipped = 0;
+    double clipped_low = 0;
+    double clipped_high = 0;
+    v1::Training::Ratios* ratios = nullptr;
   };
 
   bool by_sequence() const { return options_.importance_sampling_level() == Options::SEQUENCE; }
+
+  bool over_items() const {
+    const Options::LossType type = options_.loss_type();
+    return type == Options::DAPO || type == Options::CISPO || type == Options::VESPO;
+  }
 
   void ReadReference(Inputs& inputs) {
     const std::string logps = "ref_per_token_logps";
@@ -174,6 +199,7 @@ class Grpo : public Loss {
 
   // `live` is the number of the sequence's live tokens.
   double Divisor(double live) const {
+    if (over_items()) return AtLeastOne(items_);
     const double sequences = task_.shape[0];
     switch (options_.loss_type()) {
       case Options::GRPO:
@@ -183,10 +209,8 @@ class Grpo : public Loss {
         return task_.rows();
       case Options::DR_GRPO:
         return sequences * options_.max_completion_length();
-      case Options::LUSPO:
+      default:  // LUSPO
         return sequences;
-      default:
-        return AtLeastOne(items_);
     }
   }
 
@@ -252,7 +276,8 @@ class Grpo : public Loss {
       }
       totals.loss += (weight * term.value + beta * kl) / divisor;
       totals.kl += kl;
-      totals.clipped += term.clipped ? 1 : 0;
+      if (term.clipped) ++(advantages_[at] > 0 ? totals.clipped_high : totals.clipped_low);
+      if (totals.ratios != nullptr) AddRatio(ratio, *totals.ratios);
       (by_sequence() ? of_shared : of_logp) += of_log_ratio;
       if (!seeds.empty()) seeds[row].logp = of_logp / divisor;
     }
@@ -262,8 +287,9 @@ class Grpo : public Loss {
     }
   }
 
-  Totals Evaluate(RowRange rows, const Scores& scores, std::span<Seed> seeds) const {
-    Totals totals;
+  Totals Evaluate(RowRange rows, const Scores& scores, std::span<Seed> seeds,
+                  v1::Training::Ratios* ratios = nullptr) const {
+    Totals totals{.ratios = ratios};
     int64_t begin = 0;
     for (const int64_t end : ends_) {
       const RowRange part{std::max(begin, rows.begin), std::min(end, rows.end)};

@@ -1,5 +1,8 @@
 // Kahneman-Tversky optimisation: each sequence is judged alone.
 
+#include <algorithm>
+
+#include "lossd/v1/telemetry.pb.h"
 #include "server/losses/registry.h"
 #include "server/losses/sequences.h"
 
@@ -50,6 +53,22 @@ class Kto : public SequenceLoss {
       const Dual score(Score(scores.logp, sequence), 1, 0);
       SeedSequence(sequence, Term(score, scores, sequence).first, 0, seeds);
     }
+  }
+
+  // There are no pairs, so the margin is between the two sides' mean rewards.
+  v1::Training Observe(const Scores& scores) const override {
+    v1::Training training = Loss::Observe(scores);
+    if (training.tokens() == 0) return training;
+    training.set_examples(sequences());
+    const double rejected = std::count(chosen_.begin(), chosen_.end(), 0.0);
+    if (rejected == 0 || rejected == sequences()) return training;
+    double margin = 0;
+    for (int64_t sequence = 0; sequence < sequences(); ++sequence) {
+      const double reward = Reward(Score(scores.logp, sequence), scores, sequence).value;
+      margin += chosen_[sequence] != 0 ? reward / (sequences() - rejected) : -reward / rejected;
+    }
+    training.mutable_means()->set_margin(margin);
+    return training;
   }
 
  private:

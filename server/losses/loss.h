@@ -14,6 +14,10 @@
 
 namespace lossd {
 
+namespace v1 {
+class Training;
+}
+
 // Hidden states and a head, by the names of their inputs. A loss on given matrices has no head.
 struct Model {
   std::string hidden;
@@ -102,7 +106,16 @@ class Loss {
   virtual void Differentiate(const std::string& output, RowRange rows, const Scores& scores,
                              std::span<Seed> seeds) const = 0;
 
+  // The step as a run's dashboards see it, once all scores are ready. By default: the tokens, the
+  // output `loss` and the entropy. A loss that the trainer finishes gives no tokens and no means,
+  // because the trainer reports them and the step must count once.
+  virtual v1::Training Observe(const Scores& scores) const;
+
  protected:
+  // The default, with `loss` in place of the output. A sum is given as its mean, so that steps of
+  // any size can be averaged.
+  v1::Training ObserveWith(double loss, const Scores& scores) const;
+
   // A tensor shaped like the positions: value(row) at each row's position, `fill` elsewhere.
   // T is the stored form of `dtype`.
   template <class T = float, class Value>

@@ -1,6 +1,7 @@
 #include "server/losses/sequences.h"
 
 #include "kernels/fail.h"
+#include "lossd/v1/telemetry.pb.h"
 
 namespace lossd {
 
@@ -127,6 +128,22 @@ void PairedLoss::Differentiate(const std::string& /*output*/, RowRange rows, con
     SeedSequence(index, term.first, alpha_, seeds);
     SeedSequence(pairs() + index, term.second, 0, seeds);
   }
+}
+
+v1::Training PairedLoss::Observe(const Scores& scores) const {
+  v1::Training training = Loss::Observe(scores);
+  if (training.tokens() == 0) return training;
+  double margins = 0;
+  double wins = 0;
+  for (int64_t index = 0; index < pairs(); ++index) {
+    const double margin = PairAt(scores, index).margin().value;
+    margins += margin;
+    wins += margin > 0 ? 1 : 0;
+  }
+  training.set_examples(pairs());
+  training.mutable_means()->set_margin(margins / pairs());
+  training.mutable_means()->set_accuracy(wins / pairs());
+  return training;
 }
 
 }  // namespace lossd

@@ -64,6 +64,7 @@ class PairedLoss : public SequenceLoss {
   TensorMap Outputs(const Scores& scores) const override;
   void Differentiate(const std::string& output, RowRange rows, const Scores& scores,
                      std::span<Seed> seeds) const override;
+  v1::Training Observe(const Scores& scores) const override;
 
  protected:
   // Differentiable with respect to the two scores.

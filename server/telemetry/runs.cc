@@ -1,0 +1,202 @@
+#include "server/telemetry/runs.h"
+
+#include <spdlog/spdlog.h>
+
+#include "kernels/fail.h"
+#include "server/telemetry/logging.h"
+
+namespace lossd {
+namespace {
+
+using v1::Means;
+
+constexpr size_t kLongestName = 96;
+// Far beyond any step, and far below what could overflow a run's totals.
+constexpr int64_t kMostTokens = int64_t{1} << 40;
+// A share that was summed in fp32 may come out a little above 1.
+constexpr double kRounding = 1e-3;
+
+struct Quantity {
+  int field;
+  bool share;  // in [0, 1]; the others may have either sign
+  const char* meaning;
+
+  const google::protobuf::FieldDescriptor* descriptor() const {
+    return Means::descriptor()->FindFieldByNumber(field);
+  }
+  std::optional<double> In(const Means& means) const {
+    if (!Means::GetReflection()->HasField(means, descriptor())) return std::nullopt;
+    return Means::GetReflection()->GetDouble(means, descriptor());
+  }
+};
+
+constexpr std::array<Quantity, 8> kQuantities = {{
+    {Means::kLossFieldNumber, false, "loss"},
+    {Means::kKlFieldNumber, false, "KL divergence to the reference model, in nats a token"},
+    {Means::kEntropyFieldNumber, false, "entropy, in nats a token"},
+    {Means::kClipRatioFieldNumber, true, "share of tokens that were clipped"},
+    {Means::kClipRatioLowFieldNumber, true, "share of tokens that were clipped from below"},
+    {Means::kClipRatioHighFieldNumber, true, "share of tokens that were clipped from above"},
+    {Means::kMarginFieldNumber, false, "chosen reward less the rejected one"},
+    {Means::kAccuracyFieldNumber, true, "share of pairs or tokens that the model got right"},
+}};
+
+double Seconds(RunTable::Time::duration duration) {
+  return std::chrono::duration<double>(duration).count();
+}
+
+void CheckCount(const char* name, int64_t count, int64_t least = 0) {
+  if (count < least || count > kMostTokens) {
+    Refuse("{}: got {}, want a count from {} to 2^40", name, count, least);
+  }
+}
+
+void Check(const v1::Training& training) {
+  CheckCount("tokens", training.tokens());
+  if (training.has_examples()) CheckCount("examples", training.examples(), 1);
+  for (const Quantity& quantity : kQuantities) {
+    const double value = quantity.In(training.means()).value_or(0);
+    if (quantity.share && std::isfinite(value) && (value < 0 || value > 1 + kRounding)) {
+      Refuse("{}: got {}, want a share in [0, 1]", quantity.descriptor()->name(), value);
+    }
+  }
+  if (!training.has_ratios()) return;
+  const v1::Training::Ratios& ratios = training.ratios();
+  if (ratios.counts_size() != kRatioBounds.size() + 1) {
+    Refuse("ratios.counts: got {} counts, want {}", ratios.counts_size(), kRatioBounds.size() + 1);
+  }
+  double total = 0;
+  for (const int64_t count : ratios.counts()) {
+    CheckCount("ratios.counts", count);
+    total += count;
+  }
+  if (!(ratios.sum() >= 0 && ratios.sum() <= total * kLargestSummand)) {
+    Refuse("ratios.sum: got {}, want from 0 to {} for each ratio", ratios.sum(), kLargestSummand);
+  }
+}
+
+}  // namespace
+
+std::string RunLabel(const std::string& name) {
+  if (name.empty()) return "default";
+  const std::string plain = Printable(name, kLongestName);
+  if (plain == name && name.size() <= kLongestName) return name;
+  uint32_t hash = 2166136261;  // FNV-1a, which unlike std::hash is the same on every server
+  for (const unsigned char c : name) hash = (hash ^ c) * 16777619;
+  return fmt::format("{}~{:08x}", plain.substr(0, kLongestName - 9), hash);
+}
+
+void RunTable::Observe(const std::string& name, const v1::Training& training, Time now) {
+  Check(training);
+  const std::lock_guard lock(mutex_);
+  Run* run = Admit(RunLabel(name), now);
+  if (run == nullptr) return;
+  run->seen = now;
+  v1::RunSummary& summary = run->summary;
+  const bool counts = training.tokens() > 0 && !training.evaluation();
+  const double weight = training.has_examples() ? training.examples() : training.tokens();
+  bool non_finite = training.non_finite();
+  for (const Quantity& quantity : kQuantities) {
+    const std::optional<double> value = quantity.In(training.means());
+    if (!value || training.tokens() == 0) continue;
+    Means::GetReflection()->SetDouble(summary.mutable_latest(), quantity.descriptor(), *value);
+    non_finite = non_finite || !std::isfinite(*value);
+    if (!counts || !std::isfinite(*value)) continue;
+    Sum& sum = run->sums[quantity.field];
+    (*value < 0 ? sum.negative : sum.positive) +=
+        weight * std::min(std::fabs(*value), quantity.share ? 1 : kLargestSummand);
+    sum.weight += weight;
+  }
+  if (non_finite) summary.set_non_finite(summary.non_finite() + 1);
+  if (!counts) return;
+  summary.set_steps(summary.steps() + 1);
+  summary.set_tokens(std::min(summary.tokens(), INT64_MAX - kMostTokens) + training.tokens());
+  if (!training.has_ratios()) return;
+  for (size_t i = 0; i < run->ratio_counts.size(); ++i) {
+    run->ratio_counts[i] += training.ratios().counts(i);
+  }
+  run->ratio_sum = run->ratio_sum.value_or(0) + training.ratios().sum();
+}
+
+std::vector<v1::RunSummary> RunTable::List(Time now) {
+  const std::lock_guard lock(mutex_);
+  Expire(now);
+  std::vector<v1::RunSummary> summaries;
+  for (const auto& [label, run] : runs_) {
+    summaries.emplace_back(run.summary).set_idle_seconds(std::max(Seconds(now - run.seen), 0.0));
+  }
+  return summaries;
+}
+
+void RunTable::Collect(Families& out, Time now) {
+  std::unique_lock lock(mutex_);
+  Expire(now);
+  const std::map<std::string, Run> runs = runs_;
+  const int64_t dropped = dropped_;
+  lock.unlock();
+
+  out.Gauge("lossd_runs", "Runs that have series.", runs.size());
+  out.Counter("lossd_dropped_steps_total", "Steps left out because there were too many runs.",
+              dropped);
+  for (const auto& [label, run] : runs) {
+    const Families::Labels labels = {{"run", label}};
+    out.Counter("lossd_run_steps_total", "Training steps, over all ranks and micro-batches.",
+                run.summary.steps(), labels);
+    out.Counter("lossd_run_tokens_total", "Live tokens of training steps.", run.summary.tokens(),
+                labels);
+    out.Counter("lossd_non_finite_total", "Steps with a result that was NaN or infinite.",
+                run.summary.non_finite(), labels);
+    out.Gauge("lossd_run_idle_seconds", "Time since the run's last call or report.",
+              std::max(Seconds(now - run.seen), 0.0), labels);
+    if (run.ratio_sum) {
+      out.Histogram("lossd_importance_ratio", "Each token's probability over its old one.",
+                    kRatioBounds, run.ratio_counts, *run.ratio_sum, labels);
+    }
+    for (const Quantity& quantity : kQuantities) {
+      const std::string name = "lossd_" + quantity.descriptor()->name();
+      if (const auto latest = quantity.In(run.summary.latest())) {
+        out.Gauge(name, fmt::format("The latest step's {}.", quantity.meaning), *latest, labels);
+      }
+      if (!run.sums.contains(quantity.field)) continue;
+      const Sum& sum = run.sums.at(quantity.field);
+      out.Counter(name + "_weight_total", "Tokens or pairs of the steps that had " + name + ".",
+                  sum.weight, labels);
+      const std::string total = name + "_sum_total";
+      const std::string help = "The sum over steps of weight times the magnitude of " + name + ".";
+      if (quantity.share) {
+        out.Counter(total, help, sum.positive, labels);
+      } else {
+        out.Counter(total, help, sum.positive, {labels[0], {"sign", "positive"}});
+        out.Counter(total, help, sum.negative, {labels[0], {"sign", "negative"}});
+      }
+    }
+  }
+}
+
+void RunTable::Expire(Time now) {
+  std::erase_if(runs_,
+                [&](const auto& run) { return Seconds(now - run.second.seen) > idle_seconds_; });
+}
+
+RunTable::Run* RunTable::Admit(const std::string& label, Time now) {
+  Expire(now);
+  if (const auto found = runs_.find(label); found != runs_.end()) return &found->second;
+  if (std::ssize(runs_) >= max_runs_) {
+    const auto idlest =
+        std::ranges::min_element(runs_, {}, [](const auto& run) { return run.second.seen; });
+    if (Seconds(now - idlest->second.seen) < kYieldSeconds) {
+      ++dropped_;
+      if (!warned_ || Seconds(now - *warned_) >= kYieldSeconds) {
+        warned_ = now;
+        spdlog::warn("run '{}' gets no metrics: {} others are active", label, max_runs_);
+      }
+      return nullptr;
+    }
+    runs_.erase(idlest);
+  }
+  Run& run = runs_[label];
+  run.summary.set_name(label);
+  return &run;
+}
+
+}  // namespace lossd

@@ -1,0 +1,75 @@
+#include "server/telemetry/telemetry.h"
+
+#include <spdlog/spdlog.h>
+
+#include "kernels/fail.h"
+#include "server/telemetry/calls.h"
+#include "server/telemetry/endpoint.h"
+#include "server/telemetry/gauges.h"
+#include "server/telemetry/runs.h"
+
+namespace lossd {
+namespace {
+
+RunTable::Time Now() { return std::chrono::steady_clock::now(); }
+
+void Check(const TelemetryOptions& options) {
+  if (!(options.slow_seconds >= 0)) {
+    Refuse("--slow-seconds: got {}, want 0 or more", options.slow_seconds);
+  }
+  if (options.max_runs < 1) Refuse("--max-runs: got {}, want 1 or more", options.max_runs);
+  if (!(options.run_idle_seconds > 0)) {
+    Refuse("--run-idle-seconds: got {}, want a number above 0", options.run_idle_seconds);
+  }
+}
+
+}  // namespace
+
+struct Telemetry::Parts {
+  explicit Parts(const TelemetryOptions& options)
+      : slow_seconds(options.slow_seconds), runs(options.max_runs, options.run_idle_seconds) {}
+
+  const double slow_seconds;
+  CallMetrics calls;
+  RunTable runs;
+  std::string address;
+};
+
+Telemetry::Telemetry(TelemetryOptions options, std::function<v1::StatusResponse()> status)
+    : parts_(std::make_unique<Parts>(options)) {
+  Check(options);
+  if (options.listen == "off") return;
+  // The status comes last, so that a failed device leaves the other series in the scrape.
+  const auto collect = [this, status = std::move(status)](Families& out) {
+    parts_->calls.Collect(out);
+    parts_->runs.Collect(out, Now());
+    CollectStatus(status(), out);
+  };
+  try {
+    endpoint_ =
+        std::make_unique<Endpoint>(options.listen.value_or(kDefaultMetricsAddress), collect);
+  } catch (const Error& error) {
+    if (options.listen) throw;
+    spdlog::warn("{}; going on without them, as --metrics-listen was not given", error.what());
+    return;
+  }
+  parts_->address = endpoint_->address();
+  spdlog::info("metrics on {}", parts_->address);
+}
+
+Telemetry::~Telemetry() = default;
+
+void Telemetry::Record(const CallRecord& call) {
+  parts_->calls.Record(call);
+  LogCall(call, parts_->slow_seconds);
+}
+
+void Telemetry::Observe(const std::string& run, const v1::Training& training) {
+  parts_->runs.Observe(run, training, Now());
+}
+
+std::vector<v1::RunSummary> Telemetry::Runs() { return parts_->runs.List(Now()); }
+
+const std::string& Telemetry::address() const { return parts_->address; }
+
+}  // namespace lossd
