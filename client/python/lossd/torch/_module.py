@@ -11,6 +11,7 @@ from torch import Tensor
 from lossd import _core
 from lossd.errors import LossdWarning
 from lossd.torch import _step
+from lossd.torch._compiler import uncompiled
 from lossd.torch._step import Model
 
 POLICY = Model("_input", "lin_weight", "bias")
@@ -41,6 +42,7 @@ class LossModule(torch.nn.Module):
     def _options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._option_names}
 
+    @uncompiled
     def _run(self, **inputs: object) -> dict[str, Tensor]:
         outputs, messages = _step.run({self._kind: self._options()}, inputs, self._models)
         for message in messages:

@@ -13,6 +13,7 @@ from torch import Tensor
 from lossd import _core, client
 from lossd.errors import InvalidArgumentError
 from lossd.torch import _tensors, tracing
+from lossd.torch._compiler import uncompiled
 
 
 class Model(NamedTuple):
@@ -100,6 +101,7 @@ class _Function(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, *flowing: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise InvalidArgumentError("create_graph: got True, but lossd has no second derivative")
@@ -133,6 +135,7 @@ def _casts(models: Sequence[Model], inputs: Mapping[str, Tensor]) -> dict[str, t
     return casts
 
 
+@uncompiled
 def run(
     loss: dict[str, Any],
     given: Mapping[str, object],
