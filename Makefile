@@ -41,7 +41,8 @@ system:
 .venv/installed: requirements-dev.txt | system
 	@echo "lossd: installing PyTorch and the other Python packages of $< into .venv"
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --requirement $<
+	$(BIN)/pip install --quiet --no-warn-conflicts --requirement $<
+	$(BIN)/pip install --quiet --no-deps verl==0.9.1
 	@touch $@
 
 clean:
