@@ -1,0 +1,12 @@
+# Headless: a client's connections must all reach the server that holds its lease.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ include "lossd.name" . }}
+  labels: {{- include "lossd.labels" . | nindent 4 }}
+spec:
+  clusterIP: None
+  selector: {{- include "lossd.selector" . | nindent 4 }}
+  ports:
+    - {name: grpc, port: 50051, targetPort: grpc}
+    - {name: metrics, port: 9464, targetPort: metrics}
