@@ -1,7 +1,10 @@
 #include "server/telemetry/endpoint.h"
 
+#include <netdb.h>
 #include <prometheus/collectable.h>
 #include <prometheus/exposer.h>
+#include <sys/socket.h>
+#include <unistd.h>
 
 #include <charconv>
 #include <future>
@@ -43,6 +46,23 @@ std::string CheckedHost(const std::string& address) {
   Refuse("--metrics-listen: got '{}', want HOST:PORT or off", Printable(address));
 }
 
+// Opens a connection and closes it again.
+void Knock(const std::string& address) {
+  const size_t colon = address.rfind(':');
+  std::string host = address.substr(0, colon);
+  std::erase_if(host, [](char c) { return c == '[' || c == ']'; });
+  const addrinfo hints{.ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (getaddrinfo(host.c_str(), address.c_str() + colon + 1, &hints, &found) != 0) return;
+  for (const addrinfo* at = found; at != nullptr; at = at->ai_next) {
+    const int file = socket(at->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (file < 0) continue;
+    std::ignore = connect(file, at->ai_addr, at->ai_addrlen);
+    close(file);
+  }
+  freeaddrinfo(found);
+}
+
 }  // namespace
 
 Endpoint::Endpoint(const std::string& address, std::function<void(Families&)> collect)
@@ -60,6 +80,11 @@ Endpoint::Endpoint(const std::string& address, std::function<void(Families&)> co
   address_ = fmt::format("{}:{}", host, exposer_->GetListeningPorts().at(0));
 }
 
-Endpoint::~Endpoint() = default;
+// CivetWeb sees that it should stop only every two seconds, or when a connection arrives.
+Endpoint::~Endpoint() {
+  const auto stopped = std::async(std::launch::async, [this] { exposer_.reset(); });
+  while (stopped.wait_for(std::chrono::milliseconds(10)) != std::future_status::ready)
+    Knock(address_);
+}
 
 }  // namespace lossd
