@@ -14,13 +14,14 @@ from typing import Any
 import torch
 
 import measure
+import offload
 import small
 from measure import Row
 from workloads import WORKLOADS
 
 CONTENDERS = "lossd,lossd-lean,compile,eager,liger,trl,verl,cce"
 PACKAGES = ("torch", "liger-kernel", "trl", "verl", "cut-cross-entropy")
-PARTS = ("table", "scaling", "matrices", "short", "cpu")
+PARTS = ("table", "scaling", "matrices", "short", "offload", "cpu")
 
 
 def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -90,6 +91,7 @@ def main() -> None:
         ],
         "matrices": [(small.matrices,)],
         "short": [(small.short_calls,)],
+        "offload": [(offload.offload,)],
         "cpu": [(small.cpu,)],
     }
     results: dict[str, Any] = {"gpu": isolated(gpu_name), "versions": versions()}

@@ -1,4 +1,5 @@
-add_library(lossd_client STATIC cpp/calls.cc cpp/client.cc cpp/connection.cc cpp/packing.cc)
+file(GLOB client CONFIGURE_DEPENDS cpp/*.cc)
+add_library(lossd_client STATIC ${client})
 target_link_libraries(lossd_client PUBLIC lossd_wire lossd_stubs)
 
 if(LOSSD_PYTHON)

@@ -67,6 +67,13 @@ struct DeviceInfo {
   int64_t memory_bytes;
 };
 
+// A point in a stream. Any thread may wait for it.
+class Marker {
+ public:
+  virtual ~Marker() = default;
+  virtual void Wait() const = 0;
+};
+
 // One stream of work, used by one thread at a time. Calls only enqueue unless they say otherwise,
 // and the same calls give the same bits. Failures throw Error.
 class Backend {
@@ -85,14 +92,28 @@ class Backend {
   virtual Buffer Allocate(int64_t bytes) = 0;
   // Returns memory that is cached for reuse to the system. Waits.
   virtual void Trim() = 0;
+  // On a GPU, by all processes. On the CPU, by this one.
+  virtual int64_t UsedBytes() const = 0;
+
+  // Host memory that Copy reaches at full speed.
+  virtual Buffer AllocatePinned(int64_t bytes) = 0;
+  // Makes whole pages as fast, where it can, for as long as the result lives.
+  virtual std::shared_ptr<void> Pin(void* host, int64_t bytes) = 0;
+  // Memory that another process can import with `handle`. GPUs only.
+  virtual Buffer Export(int64_t bytes, std::string& handle) = 0;
+  virtual Buffer Import(const std::string& handle) = 0;
 
   // `host` may be reused as soon as this returns.
   virtual void Upload(void* to, const void* host, int64_t bytes) = 0;
   // Waits.
   virtual void Download(void* host, const void* from, int64_t bytes) = 0;
+  // Either side may be on the host, and must then be left alone until the copy has run.
+  virtual void Copy(void* to, const void* from, int64_t bytes) = 0;
   virtual void Zero(void* data, int64_t bytes) = 0;
   virtual void Enqueue(HostTask task) = 0;
   virtual void Synchronize() = 0;
+  // Behind all that has been enqueued so far.
+  virtual std::shared_ptr<const Marker> Mark() = 0;
 
   virtual void Multiply(const Product& product) = 0;
   virtual void Run(const RowKernel& kernel) = 0;

@@ -12,18 +12,26 @@ enum class Code {
   kInvalidArgument = 3,
   kDeadlineExceeded = 4,
   kNotFound = 5,
+  kPermissionDenied = 7,
   kResourceExhausted = 8,
   kFailedPrecondition = 9,
   kUnimplemented = 12,
   kInternal = 13,
   kUnavailable = 14,
   kDataLoss = 15,  // The device is broken until the process restarts.
+  kUnauthenticated = 16,
 };
 
 class __attribute__((visibility("default"))) Error : public std::runtime_error {
  public:
   Error(Code code, const std::string& message) : std::runtime_error(message), code_(code) {}
   Code code() const { return code_; }
+  // Whether the text starts with this field or limit.
+  bool about(const std::string& field) const {
+    return std::string(what()).starts_with(field + ":");
+  }
+  // The server is busy, and the call has had no effect.
+  bool overloaded() const { return code_ == Code::kResourceExhausted && about("overloaded"); }
 
  private:
   Code code_;

@@ -17,6 +17,8 @@ using Shape = std::vector<int64_t>;
 int64_t Elements(std::span<const int64_t> shape);
 std::string Describe(const Shape& shape);  // "[4, 7]"
 
+struct NamedHead;
+
 struct Tensor {
   DType dtype = DType::kF32;
   Shape shape;
@@ -26,6 +28,8 @@ struct Tensor {
   Buffer owner = nullptr;
   // Set when hidden states hold only their live rows, in order, and `shape` is the full one.
   std::optional<int64_t> packed_rows = std::nullopt;
+  // Set on the weight of a named head. A client's has no memory.
+  std::shared_ptr<const NamedHead> head = nullptr;
 
   // The stored data with all dimensions but the last as rows.
   int64_t rows() const;
@@ -38,6 +42,15 @@ struct Tensor {
   std::span<T> values() const {
     return {static_cast<T*>(data), static_cast<size_t>(bytes()) / sizeof(T)};
   }
+};
+
+// What a named head brings beside its weight. Its logits get the bias, the scale and the softcap.
+struct NamedHead {
+  std::string name;
+  std::string id;  // of this version
+  std::optional<Tensor> bias;
+  double logit_scale = 1;
+  double softcap = 0;  // 0: none
 };
 
 using TensorMap = std::map<std::string, Tensor>;

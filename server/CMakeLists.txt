@@ -5,13 +5,25 @@ target_link_libraries(lossd_engine PUBLIC lossd_kernels lossd_messages)
 
 add_subdirectory(telemetry)
 
-add_library(lossd_wire STATIC rpc/wire.cc)
+find_package(nlohmann_json REQUIRED)
+find_package(OpenSSL REQUIRED)
+find_package(tomlplusplus REQUIRED)
+
+foreach(part checkpoint cli rpc wire)
+  file(GLOB ${part} CONFIGURE_DEPENDS ${part}/*.cc)
+endforeach()
+
+add_library(lossd_wire STATIC ${wire})
 target_link_libraries(lossd_wire PUBLIC lossd_engine)
 
-add_library(lossd_rpc STATIC rpc/leases.cc rpc/server.cc rpc/service.cc rpc/worker.cc)
-target_link_libraries(lossd_rpc PUBLIC lossd_wire lossd_stubs spdlog::spdlog ${GRPC_REFLECTION})
+add_library(lossd_checkpoint STATIC ${checkpoint})
+target_link_libraries(lossd_checkpoint PUBLIC lossd_kernels PRIVATE nlohmann_json::nlohmann_json)
 
-add_executable(lossd main.cc)
-target_link_libraries(lossd PRIVATE lossd_rpc lossd_client CLI11::CLI11)
+add_library(lossd_rpc STATIC ${rpc})
+target_link_libraries(lossd_rpc PUBLIC lossd_checkpoint lossd_stubs lossd_telemetry lossd_wire
+                      PRIVATE OpenSSL::Crypto ${GRPC_REFLECTION})
+
+add_executable(lossd main.cc ${cli})
+target_link_libraries(lossd PRIVATE lossd_rpc lossd_client CLI11::CLI11 tomlplusplus::tomlplusplus)
 set_target_properties(lossd PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 install(TARGETS lossd RUNTIME DESTINATION lossd)

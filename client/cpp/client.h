@@ -1,14 +1,29 @@
 // Computes losses on a lossd server.
 #pragma once
 
+#include <future>
+
+#include "client/cpp/options.h"
 #include "lossd/v1/service.pb.h"
 #include "server/engine/executor.h"
 
 namespace lossd {
 
-struct ClientOptions {
-  double connect_seconds = 5;
-  double call_seconds = 600;  // for one Forward or Backward, transfers and retries included
+class Session;
+
+// The tensors are on the context's device.
+struct HeadParts {
+  Tensor weight;
+  std::optional<Tensor> bias = {};
+  double logit_scale = 1;
+  std::optional<double> softcap = {};
+};
+
+// Stands for a named head wherever a weight goes, and brings its bias, scale and softcap. Each
+// Forward reads the name's latest version. Change `dtype` to have the server convert the weight.
+struct RemoteHead : Tensor {
+  explicit RemoteHead(v1::Head found);
+  v1::Head info;
 };
 
 // Weights are hashed on every call and sent only if the server lacks them. If the server has
@@ -16,19 +31,35 @@ struct ClientOptions {
 // Thread-safe. Steps keep the connection open for as long as they live.
 class Client : public Executor {
  public:
-  // `address` is HOST:PORT or unix:PATH. Connects, or throws.
+  // `address` is HOST:PORT or unix:PATH. Connects and probes the transports for the context's
+  // device, or throws.
   explicit Client(const std::string& address, const ClientOptions& options = {},
                   const Context& context = {});
 
   Result Forward(const Request& request, const Context& context) override;
+  // Returns at once. Borrowed tensors must stay as they are until the result is ready, and the
+  // context is used from another thread.
+  std::future<Result> ForwardAsync(Request request, Context context);
+
+  // A new version replaces the old one once it is complete.
+  RemoteHead PutHead(const std::string& name, const HeadParts& parts, const Context& context = {});
+  // These two throw kNotFound.
+  RemoteHead FindHead(const std::string& name, const Context& context = {});
+  void DropHead(const std::string& name, const Context& context = {});
+  std::vector<RemoteHead> ListHeads(const Context& context = {});
+
+  // Feeds the training metrics of this client's run. One short try, as a lost point is no harm.
+  void Report(const v1::Training& training, const Context& context = {});
+  v1::StatusResponse Status(const Context& context = {});
+
+  // The one that tensors on the context's device take. Never kAuto.
+  Transport transport(const Context& context = {});
+  Traffic traffic() const;
 
   // Needs no client, and takes no lease.
-  static v1::StatusResponse StatusOf(const std::string& address);
+  static v1::StatusResponse StatusOf(const std::string& address, const ClientOptions& options = {});
 
  private:
-  class Session;
-  class RemoteStep;
-
   std::shared_ptr<Session> session_;
 };
 

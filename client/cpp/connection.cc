@@ -1,71 +1,76 @@
 #include "client/cpp/connection.h"
 
-#include <unistd.h>
-
-#include "server/rpc/wire.h"
-
 namespace lossd {
 namespace {
 
-bool Forked() {
-  static const pid_t first_user = getpid();
-  return getpid() != first_user;
-}
+constexpr size_t kMostCached = 16;
 
 }  // namespace
 
-void RefuseIfForked() {
-  if (!Forked()) return;
-  Fail(Code::kFailedPrecondition,
-       "this process was forked after lossd connected, and gRPC does not survive a fork; call "
-       "lossd from the parent, or start workers with the 'spawn' method");
-}
-
-std::unique_ptr<v1::Lossd::Stub> NewStub(const std::string& address) {
-  RefuseIfForked();
-  if (address.empty()) Refuse("address: got nothing, want HOST:PORT or unix:PATH");
-  grpc::ChannelArguments arguments;
-  arguments.SetMaxReceiveMessageSize(wire::kMaxMessageBytes);
-  // A connection of its own, so that it does not inherit another's reconnection backoff.
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  // http_proxy would otherwise apply even to loopback.
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  // Notices a server that has vanished in the middle of a long call.
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 15'000);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 30'000);
-  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  return v1::Lossd::NewStub(
-      grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments));
-}
-
-std::shared_ptr<Connection> Connection::Open(const std::string& address, const Patience& patience) {
-  return {new Connection(address, patience), [](Connection* connection) {
+std::shared_ptr<Connection> Connection::Open(const std::string& address,
+                                             const ClientOptions& options,
+                                             const Patience& patience) {
+  return {new Connection(address, options, patience), [](Connection* connection) {
             if (!Forked()) delete connection;
           }};
 }
 
-Connection::Connection(const std::string& address, const Patience& patience)
-    : address_(address),
-      stub_(NewStub(address)),
-      lease_(*stub_, &v1::Lossd::Stub::PrepareAsyncLease, address, patience) {
+Connection::Connection(const std::string& address, const ClientOptions& options,
+                       const Patience& patience)
+    : options_(options),
+      channel_(address, options),
+      lanes_(options.connections),
+      lease_(channel_, &Stub::PrepareAsyncLease, patience),
+      regions_(channel_, lease_id_, options.transport) {
   v1::LeaseResponse response;
   if (!lease_.Write({}) || !lease_.Read(response)) lease_.Broken();
   lease_id_ = response.lease();
   lease_.set_patience({Seconds(0), {}});  // The caller's context does not outlive this call.
 }
 
-void Connection::Release(uint64_t step) noexcept {
-  if (Forked()) return;
+const Channel& Connection::Lane(int index) {
+  if (index == 0) return channel_;
   const std::lock_guard lock(mutex_);
+  return other_channels_.try_emplace(index, channel_.address, options_).first->second;
+}
+
+void Connection::ReleaseStep(uint64_t id) noexcept {
+  Tell(&v1::LeaseRequest::set_release_step, id);
+}
+
+void Connection::ReleaseAccumulator(uint64_t id) noexcept {
+  Tell(&v1::LeaseRequest::set_release_accumulator, id);
+}
+
+void Connection::Tell(void (v1::LeaseRequest::*set)(uint64_t), uint64_t id) noexcept {
+  if (Forked()) return;
+  const std::lock_guard lock(lease_mutex_);
   if (!std::exchange(lease_open_, false)) return;
   try {
     v1::LeaseRequest request;
-    request.set_release_step(step);
+    (request.*set)(id);
     lease_.set_patience({Seconds(5), {}});
     lease_open_ = lease_.Write(request);
   } catch (const std::exception&) {
     // The write was cancelled, which ends the lease.
   }
+}
+
+bool Connection::Cached(const std::string& id) const {
+  const std::lock_guard lock(mutex_);
+  return cached_.contains(id);
+}
+
+void Connection::NoteCached(const std::string& id, const std::string& replaced) {
+  const std::lock_guard lock(mutex_);
+  if (cached_.size() >= kMostCached) cached_.clear();
+  cached_.erase(replaced);
+  cached_.insert(id);
+}
+
+void Connection::ForgetCached() {
+  const std::lock_guard lock(mutex_);
+  cached_.clear();
 }
 
 }  // namespace lossd

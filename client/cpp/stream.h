@@ -1,67 +1,89 @@
-// A blocking gRPC stream that can be interrupted.
+// Blocking gRPC calls that can be interrupted.
 #pragma once
 
 #include <grpcpp/grpcpp.h>
 
 #include <chrono>
 
+#include "client/cpp/options.h"
 #include "kernels/fail.h"
+#include "lossd/v1/service.grpc.pb.h"
 #include "server/engine/executor.h"
 
 namespace lossd {
 
 using Seconds = std::chrono::duration<double>;
+using Stub = v1::Lossd::Stub;
 
 // How long an operation may take, and who may cut it short.
 struct Patience {
   std::chrono::system_clock::time_point deadline;
   Context context;
 
-  Patience(Seconds limit, Context caller)
-      : deadline(
-            std::chrono::system_clock::now() +
-            std::chrono::duration_cast<std::chrono::microseconds>(std::min(limit, Seconds(1e9)))),
-        context(std::move(caller)) {}
+  Patience(Seconds limit, Context caller);
+  // Whichever ends first.
+  Patience AtMost(Seconds limit) const;
+  bool over() const { return std::chrono::system_clock::now() > deadline; }
 };
 
-// Throws the status as an Error that names the server, unless the caller is at fault.
-[[noreturn]] inline void Throw(const grpc::Status& status, const std::string& address) {
-  const auto code = static_cast<Code>(status.error_code());
-  if (code == Code::kInvalidArgument) throw Error(code, status.error_message());
-  Fail(code, "{} {}: {}", code == Code::kUnavailable ? "cannot reach lossd at" : "lossd at",
-       address, status.error_message());
-}
+// Throws in the child of a process that had already used gRPC, which cannot work there.
+void RefuseIfForked();
+bool Forked();
+
+// One connection to a server, made on first use.
+class Channel {
+ public:
+  Channel(std::string server, const ClientOptions& options);
+
+  const std::string address;
+  const std::string token;
+  const std::unique_ptr<Stub> stub;
+};
 
 // gRPC's own blocking calls cannot poll, so this drives a private completion queue from the
-// calling thread. Destroying an unfinished stream cancels it.
-template <class Request, class Response>
-class Stream {
+// calling thread. Destroying an unfinished call cancels it.
+class Rpc {
  public:
-  // `prepare` is a stub's PrepareAsync method.
-  template <class Stub, class Prepare>
-  Stream(Stub& stub, Prepare prepare, std::string address, Patience patience)
-      : address_(std::move(address)),
-        patience_(std::move(patience)),
-        call_((stub.*prepare)(&rpc_, &queue_)) {}
-
-  Stream(const Stream&) = delete;
-  Stream& operator=(const Stream&) = delete;
-
-  ~Stream() {
-    if (started_ && !finished_) rpc_.TryCancel();
-    queue_.Shutdown();
-    void* tag = nullptr;
-    for (bool ok = false; queue_.Next(&tag, &ok);) {
-    }
-  }
+  Rpc(const Channel& channel, Patience patience);
+  Rpc(const Rpc&) = delete;
+  Rpc& operator=(const Rpc&) = delete;
 
   void set_patience(Patience patience) { patience_ = std::move(patience); }
+
+ protected:
+  ~Rpc() = default;
+  // For the destructor of a subclass, whose members the call may still point at.
+  void End();
+  // For the one operation that is pending. False if the call has ended.
+  bool Wait();
+  // For the operation that fills `status_`. Throws it as an Error, unless it is OK.
+  void WaitForStatus();
+
+  const std::string address_;
+  grpc::ClientContext rpc_;
+  grpc::CompletionQueue queue_;
+  grpc::Status status_;
+  bool started_ = false;
+
+ private:
+  Patience patience_;
+  bool finished_ = false;
+};
+
+template <class Request, class Response>
+class Stream : public Rpc {
+ public:
+  // `prepare` is a stub's PrepareAsync method.
+  template <class Prepare>
+  Stream(const Channel& channel, Prepare prepare, Patience patience)
+      : Rpc(channel, std::move(patience)), call_(((*channel.stub).*prepare)(&rpc_, &queue_)) {}
+  ~Stream() { End(); }
 
   // These return false once the stream has ended. Finish then says why.
   bool Write(const Request& message) {
     if (!std::exchange(started_, true)) {
-      call_->StartCall(this);
-      if (!Wait()) return false;
+      rpc_.set_initial_metadata_corked(true);  // It goes out with the first message.
+      call_->StartCall(nullptr);
     }
     call_->Write(message, this);
     return Wait();
@@ -75,51 +97,46 @@ class Stream {
     return Wait();
   }
 
+  // Passes over any messages that are left.
   void Finish() {
+    for (Response rest; Read(rest);) {
+    }
     call_->Finish(&status_, this);
-    Wait();
-    finished_ = true;
-    if (!status_.ok()) Throw(status_, address_);
+    WaitForStatus();
   }
 
   // For a stream that ended before its reply.
   [[noreturn]] void Broken() {
-    for (Response rest; Read(rest);) {
-    }
     Finish();
     Fail(Code::kInternal, "lossd at {}: the reply is incomplete", address_);
   }
 
  private:
-  bool Wait() {
-    using std::chrono::system_clock;
-    void* tag = nullptr;
-    bool ok = false;
-    try {
-      do {
-        patience_.context.CheckInterrupt();
-        if (system_clock::now() > patience_.deadline) {
-          Fail(Code::kDeadlineExceeded, "lossd at {} did not answer in time", address_);
-        }
-      } while (queue_.AsyncNext(&tag, &ok, system_clock::now() + std::chrono::milliseconds(20)) !=
-               grpc::CompletionQueue::GOT_EVENT);
-    } catch (...) {
-      // The pending operation points at the caller's message, so it must end before that does.
-      rpc_.TryCancel();
-      queue_.Next(&tag, &ok);
-      throw;
-    }
-    return ok;
-  }
-
-  std::string address_;
-  Patience patience_;
-  grpc::ClientContext rpc_;
-  grpc::CompletionQueue queue_;
-  grpc::Status status_;
   std::unique_ptr<grpc::ClientAsyncReaderWriter<Request, Response>> call_;
-  bool started_ = false;
-  bool finished_ = false;
 };
+
+template <class Response>
+class Unary : public Rpc {
+ public:
+  using Rpc::Rpc;
+  ~Unary() { End(); }
+
+  // `start` is a stub's Async method.
+  template <class Start, class Request>
+  Response Call(Stub& stub, Start start, const Request& request) {
+    started_ = true;
+    Response response;
+    const auto call = (stub.*start)(&rpc_, request, &queue_);
+    call->Finish(&response, &status_, this);
+    WaitForStatus();
+    return response;
+  }
+};
+
+template <class Response, class Start, class Request>
+Response Ask(const Channel& channel, Start start, const Request& request,
+             const Patience& patience) {
+  return Unary<Response>(channel, patience).Call(*channel.stub, start, request);
+}
 
 }  // namespace lossd

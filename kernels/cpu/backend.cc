@@ -5,8 +5,18 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <fstream>
+
+#include "kernels/error.h"
 
 namespace lossd::cpu {
+namespace {
+
+class Passed : public Marker {
+  void Wait() const override {}
+};
+
+}  // namespace
 
 CpuBackend::CpuBackend(Allocator* allocator) : allocator_(allocator) {
   // OpenMP's threads do not survive a fork, and it would wait for them for ever.
@@ -25,13 +35,34 @@ Buffer CpuBackend::Allocate(int64_t bytes) {
 
 void CpuBackend::Trim() { malloc_trim(0); }
 
-void CpuBackend::Upload(void* to, const void* host, int64_t bytes) {
-  if (bytes > 0) std::memcpy(to, host, bytes);
+int64_t CpuBackend::UsedBytes() const {
+  int64_t mapped = 0;
+  int64_t resident = 0;
+  std::ifstream("/proc/self/statm") >> mapped >> resident;
+  return resident * sysconf(_SC_PAGE_SIZE);
 }
 
-void CpuBackend::Download(void* host, const void* from, int64_t bytes) {
-  if (bytes > 0) std::memcpy(host, from, bytes);
+Buffer CpuBackend::AllocatePinned(int64_t bytes) { return AllocateOnHost(bytes); }
+
+std::shared_ptr<void> CpuBackend::Pin(void* /*host*/, int64_t /*bytes*/) { return nullptr; }
+
+Buffer CpuBackend::Export(int64_t /*bytes*/, std::string& /*handle*/) {
+  throw Error(Code::kFailedPrecondition, "the server computes on the CPU");
 }
+
+Buffer CpuBackend::Import(const std::string& /*handle*/) {
+  throw Error(Code::kFailedPrecondition, "the tensors are on the CPU");
+}
+
+std::shared_ptr<const Marker> CpuBackend::Mark() { return std::make_shared<Passed>(); }
+
+void CpuBackend::Copy(void* to, const void* from, int64_t bytes) {
+  if (bytes > 0) std::memcpy(to, from, bytes);
+}
+
+void CpuBackend::Upload(void* to, const void* host, int64_t bytes) { Copy(to, host, bytes); }
+
+void CpuBackend::Download(void* host, const void* from, int64_t bytes) { Copy(host, from, bytes); }
 
 void CpuBackend::Zero(void* data, int64_t bytes) {
   if (bytes > 0) std::memset(data, 0, bytes);

@@ -26,6 +26,28 @@ class PoolBlock : public Block {
   void* data_ = nullptr;
 };
 
+class Event : public Marker {
+ public:
+  Event(const Gpu& gpu, cudaStream_t stream) : gpu_(gpu) {
+    cudaEvent_t event = nullptr;
+    Check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
+    event_.reset(event);
+    Check(cudaEventRecord(event, stream), "recording an event");
+  }
+  ~Event() override {
+    const CurrentGpu current(gpu_);
+    event_.reset();
+  }
+  void Wait() const override {
+    const CurrentGpu current(gpu_);
+    Check(cudaEventSynchronize(event_.get()), "running a kernel");
+  }
+
+ private:
+  const Gpu& gpu_;
+  std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)> event_{nullptr, cudaEventDestroy};
+};
+
 Backend* Open(const Placement& placement) { return new CudaBackend(placement); }
 
 void* NewStream(Device device) {
@@ -57,6 +79,19 @@ Buffer CudaBackend::Allocate(int64_t bytes) {
 void CudaBackend::Trim() {
   Check(cudaDeviceSynchronize(), "waiting for the GPU");  // Frees on any stream must have landed.
   Check(cudaMemPoolTrimTo(gpu_.pool, 0), "trimming the memory pool");
+}
+
+int64_t CudaBackend::UsedBytes() const {
+  size_t free = 0;
+  size_t total = 0;
+  Check(cudaMemGetInfo(&free, &total), "reading the GPU's memory");
+  return total - free;
+}
+
+std::shared_ptr<const Marker> CudaBackend::Mark() { return std::make_shared<Event>(gpu_, stream_); }
+
+void CudaBackend::Copy(void* to, const void* from, int64_t bytes) {
+  if (bytes > 0) Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "copying");
 }
 
 void CudaBackend::Upload(void* to, const void* host, int64_t bytes) {

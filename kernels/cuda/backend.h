@@ -19,11 +19,18 @@ class CudaBackend : public Backend {
 
   Buffer Allocate(int64_t bytes) override;
   void Trim() override;
+  int64_t UsedBytes() const override;
+  Buffer AllocatePinned(int64_t bytes) override;
+  std::shared_ptr<void> Pin(void* host, int64_t bytes) override;
+  Buffer Export(int64_t bytes, std::string& handle) override;
+  Buffer Import(const std::string& handle) override;
   void Upload(void* to, const void* host, int64_t bytes) override;
   void Download(void* host, const void* from, int64_t bytes) override;
+  void Copy(void* to, const void* from, int64_t bytes) override;
   void Zero(void* data, int64_t bytes) override;
   void Enqueue(HostTask task) override;
   void Synchronize() override;
+  std::shared_ptr<const Marker> Mark() override;
 
   void Multiply(const Product& product) override;
   void Run(const RowKernel& kernel) override;

@@ -76,12 +76,9 @@ void CudaBackend::Enqueue(HostTask task) {
 
   char* next = block.data;
   const auto take = [&](int64_t size) { return std::exchange(next, next + RoundUp(size, 64)); };
-  const auto copy = [this](void* to, const void* from, int64_t size) {
-    if (size > 0) Check(cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream_), "copying");
-  };
   for (auto& input : task.inputs) {
     char* staged = take(input.bytes);
-    copy(staged, std::exchange(input.from, staged), input.bytes);
+    Copy(staged, std::exchange(input.from, staged), input.bytes);
   }
   const std::vector<std::span<char>> on_device = task.outputs;
   for (auto& output : task.outputs) output = {take(output.size()), output.size()};
@@ -91,7 +88,7 @@ void CudaBackend::Enqueue(HostTask task) {
   Check(cudaLaunchHostFunc(stream_, RunStaged, owned.get()), "queueing a host function");
   static_cast<void>(owned.release());  // RunStaged frees it
   for (size_t i = 0; i < staged.size(); ++i) {
-    copy(on_device[i].data(), staged[i].data(), staged[i].size());
+    Copy(on_device[i].data(), staged[i].data(), staged[i].size());
   }
 }
 

@@ -19,8 +19,10 @@ std::vector<int32_t> SourceRows(const Task& task, bool packed) {
 
 }  // namespace
 
-RowView::RowView(Backend& backend, const Matrix& source, const std::vector<int32_t>& rows)
-    : backend_(backend), source_(source) {
+RowView::RowView(Backend& backend, const Matrix& source, const std::vector<int32_t>& rows,
+                 AwaitRows await)
+    : backend_(backend), await_(std::move(await)), source_(source) {
+  if (await_) awaited_ = rows;
   const auto is_gap = [](int32_t a, int32_t b) { return b != a + 1; };
   if (std::adjacent_find(rows.begin(), rows.end(), is_gap) != rows.end()) {
     index_ = DeviceArray(backend, rows);
@@ -29,37 +31,55 @@ RowView::RowView(Backend& backend, const Matrix& source, const std::vector<int32
   }
 }
 
+void RowView::Await(int64_t first, int64_t count) const {
+  if (!await_ || count <= 0) return;
+  await_(*std::max_element(awaited_.begin() + first, awaited_.begin() + first + count) + 1);
+}
+
 Term RowView::From(int64_t first) const {
+  Await(first, std::ssize(awaited_) - first);
+  return TermFrom(first);
+}
+
+Term RowView::TermFrom(int64_t first) const {
   return in_place() ? Term{source_.Rows(first, source_.rows - first)}
                     : Term{source_, index_.from(first)};
 }
 
 Matrix RowView::Block(int64_t first, int64_t count) {
+  Await(first, count);
   if (in_place()) return source_.Rows(first, count);
   if (first != gathered_first_ || count != gathered_.rows) {
     gathered_ = {};  // before the next is taken, so that there are never two
     gathered_ = Scratch(backend_, source_.dtype, count, source_.cols);
     gathered_first_ = first;
-    backend_.Run(CombineRows{count, gathered_, nullptr, From(first)});
+    backend_.Run(CombineRows{count, gathered_, nullptr, TermFrom(first)});
   }
   return gathered_;
 }
 
 BoundModel::BoundModel(const Model& model, const Task& task, const TensorMap& inputs, Backend& on,
-                       v1::Execution::Kernels kernels)
+                       v1::Execution::Kernels kernels, const Context& context)
     : backend(on),
-      hidden(OnBackend(inputs, model.hidden, on).matrix()),
       weight(OnBackend(inputs, model.weight, on).matrix()),
       source_rows(SourceRows(task, inputs.at(model.hidden).packed_rows.has_value())),
+      hidden_(OnBackend(inputs, model.hidden, on).matrix()),
       class_weights_(on, task.class_weights) {
-  if (!model.bias.empty()) {
+  if (context.await) {
+    await_ = [&context, name = model.hidden, each = hidden_.cols * SizeOf(hidden_.dtype)](
+                 int64_t rows) { context.await(name, rows * each); };
+  }
+  const NamedHead* head = inputs.at(model.weight).head.get();
+  const bool own_bias = head != nullptr && head->bias;
+  if (own_bias || !model.bias.empty()) {
     bias_ = Scratch(backend, DType::kF32, 1, model.vocab);
-    CopyRows(backend, bias_, OnBackend(inputs, model.bias, backend).matrix());
+    CopyRows(backend, bias_,
+             (own_bias ? *head->bias : OnBackend(inputs, model.bias, backend)).matrix());
   }
   options = {bias_, model.transform, AsRow(class_weights_, model.vocab), task.extras};
   if (backend.Truncates(weight.dtype)) options.track_from = RefineRows::TrackFrom(weight.cols);
   if (kernels != v1::Execution::BLAS && backend.fused() != nullptr &&
-      backend.fused()->Accepts(hidden, weight)) {
+      backend.fused()->Accepts(hidden_, weight)) {
     fused = backend.fused();
   }
   if (kernels == v1::Execution::FUSED && fused == nullptr) {
@@ -70,14 +90,22 @@ BoundModel::BoundModel(const Model& model, const Task& task, const TensorMap& in
 }
 
 RowView BoundModel::Rows(RowRange range) const {
-  return {backend, hidden, {source_rows.begin() + range.begin, source_rows.begin() + range.end}};
+  return {backend,
+          hidden_,
+          {source_rows.begin() + range.begin, source_rows.begin() + range.end},
+          await_};
 }
 
 RowView BoundModel::Rows(std::span<const int32_t> rows) const {
   std::vector<int32_t> sources(rows.size());
   std::transform(rows.begin(), rows.end(), sources.begin(),
                  [this](int32_t row) { return source_rows[row]; });
-  return {backend, hidden, sources};
+  return {backend, hidden_, sources, await_};
+}
+
+const Matrix& BoundModel::AllRows() const {
+  if (await_) await_(hidden_.rows);
+  return hidden_;
 }
 
 Scratch BoundModel::Products(const Matrix& x, int64_t first_col, int64_t cols,

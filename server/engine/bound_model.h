@@ -10,7 +10,11 @@ namespace lossd {
 // Chosen rows of a matrix, read in blocks. Consecutive ones are used where they lie.
 class RowView {
  public:
-  RowView(Backend& backend, const Matrix& source, const std::vector<int32_t>& rows);
+  // Returns once so many of the source's first rows are in place. Null if all are.
+  using AwaitRows = std::function<void(int64_t)>;
+
+  RowView(Backend& backend, const Matrix& source, const std::vector<int32_t>& rows,
+          AwaitRows await);
 
   bool in_place() const { return index_.data() == nullptr; }
   // For CombineRows: the chosen rows from `first` on.
@@ -19,7 +23,12 @@ class RowView {
   Matrix Block(int64_t first, int64_t count);
 
  private:
+  void Await(int64_t first, int64_t count) const;
+  Term TermFrom(int64_t first) const;
+
   Backend& backend_;
+  AwaitRows await_;
+  std::vector<int32_t> awaited_;  // the chosen rows, if there is `await_`
   Matrix source_;
   DeviceArray<int32_t> index_;
   Scratch gathered_;
@@ -29,27 +38,31 @@ class RowView {
 class BoundModel {
  public:
   BoundModel(const Model& model, const Task& task, const TensorMap& inputs, Backend& backend,
-             v1::Execution::Kernels kernels);
+             v1::Execution::Kernels kernels, const Context& context);
 
   // The hidden states of some of the task's rows.
   RowView Rows(RowRange range) const;
   RowView Rows(std::span<const int32_t> rows) const;
 
+  // Once they have all arrived.
+  const Matrix& AllRows() const;
+
   // A gathered row's bytes.
-  int64_t row_bytes() const { return Scratch::Bytes(hidden.dtype, 1, hidden.cols); }
+  int64_t row_bytes() const { return Scratch::Bytes(hidden_.dtype, 1, hidden_.cols); }
 
   // The fp32 products of `x` with the vocabulary from `first_col` on, as far as it goes. They are
   // written over `room` if that is fp32 and as wide.
   Scratch Products(const Matrix& x, int64_t first_col, int64_t cols, const Matrix& room = {}) const;
 
   Backend& backend;
-  Matrix hidden;
   Matrix weight;
   LogitOptions options;
   FusedKernels* fused = nullptr;
   std::vector<int32_t> source_rows;  // by task row: the row of `hidden`
 
  private:
+  Matrix hidden_;
+  RowView::AwaitRows await_;
   Scratch bias_;
   DeviceArray<float> class_weights_;
 };

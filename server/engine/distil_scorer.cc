@@ -11,7 +11,8 @@ namespace {
 class DistilScorer : public Scorer {
  public:
   explicit DistilScorer(const ScorerInputs& in)
-      : in_(in), student_(in.task.model, in.task, in.tensors, in.backend, v1::Execution::BLAS) {
+      : in_(in),
+        student_(in.task.model, in.task, in.tensors, in.backend, v1::Execution::BLAS, in.context) {
     if (in.kernels == v1::Execution::FUSED) {
       Refuse("execution.kernels: got FUSED, want BLAS or BEST for distillation");
     }
@@ -95,7 +96,8 @@ class DistilScorer : public Scorer {
   // Bound on first use: a Backward from the kept matrix works even if the teacher has been freed.
   const BoundModel& teacher_model() const {
     if (!teacher_) {
-      teacher_.emplace(*in_.task.other, in_.task, in_.tensors, in_.backend, v1::Execution::BLAS);
+      teacher_.emplace(*in_.task.other, in_.task, in_.tensors, in_.backend, v1::Execution::BLAS,
+                       in_.context);
     }
     return *teacher_;
   }

@@ -18,12 +18,30 @@ void CheckExecution(const v1::Execution& execution) {
   if (execution.has_workspace_bytes()) RequirePositive("workspace", execution.workspace_bytes());
 }
 
+void RefuseRemoteHeads(const TensorMap& inputs) {
+  for (const auto& [name, tensor] : inputs) {
+    if (!tensor.head || tensor.data != nullptr) continue;
+    Refuse("{}: got head '{}', which is on a server, want a tensor", name, tensor.head->name);
+  }
+}
+
+// A head's hidden states are awaited block by block, as they are read.
+void AwaitAllButRows(const Task& task, const TensorMap& inputs, const Context& context) {
+  if (!context.await) return;
+  for (const auto& [name, tensor] : inputs) {
+    const bool hidden = name == task.model.hidden || (task.other && name == task.other->hidden);
+    if (!hidden || task.model.weight.empty()) context.await(name, tensor.bytes());
+  }
+}
+
 }  // namespace
 
 Result Engine::Forward(const Request& request, const Context& context) {
   CheckExecution(request.execution);
+  RefuseRemoteHeads(request.inputs);
   const std::unique_ptr<Backend> backend = OpenBackend(context.placement);
-  auto [loss, warnings, unread] = MakeLoss(request.loss, request.inputs, *backend);
+  auto [loss, warnings, unread] = MakeLoss(request.loss, request.inputs, *backend, context.await);
+  AwaitAllButRows(loss->task(), request.inputs, context);
   const auto make = loss->task().model.weight.empty() ? MakeMatrixStep : MakeHeadStep;
   std::shared_ptr<EngineStep> step = make(std::move(loss), request, WorkspaceOf(backend->device()));
   Result result = step->Forward(request.inputs, context, *backend);

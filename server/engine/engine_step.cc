@@ -47,6 +47,8 @@ Result EngineStep::Forward(const TensorMap& inputs, const Context& context, Back
     scores_ = std::make_shared<Scores>();
     result = RunForward({inputs, context, backend, Allowed(bytes)});
   });
+  result.loss = loss_;
+  result.scores = scores_;
   return result;
 }
 

@@ -14,6 +14,9 @@
 
 namespace lossd {
 
+class Loss;
+struct Scores;
+
 // One call of one loss. losses.proto names each loss's inputs and outputs.
 struct Request {
   v1::Loss loss;
@@ -29,12 +32,26 @@ struct Context {
   // Polled on the calling thread. Once it returns true, the call ends with kCancelled.
   std::function<bool()> interrupted = nullptr;
 
+  // The engine's alone, for a server that overlaps transfer with computing.
+  // Set while inputs are arriving: returns once the first `bytes` of one are in place.
+  std::function<void(const std::string& input, int64_t bytes)> await = nullptr;
+  // Rows are taken in small blocks, and Backward says when each block of the gradient is ready.
+  bool piecewise = false;
+
   void CheckInterrupt() const;
+};
+
+// The first `bytes` of a gradient are final at `marker`.
+struct Milestone {
+  std::string input;
+  int64_t bytes;
+  std::shared_ptr<const Marker> marker;
 };
 
 struct Gradients {
   TensorMap tensors;  // by input name, on the context's device, ready in stream order
   v1::Report report;
+  std::vector<Milestone> milestones = {};  // in stream order; only with Context::piecewise
 };
 
 // A Forward that waits for its Backward. It holds no pointer into the caller's memory.
@@ -57,6 +74,9 @@ struct Result {
   v1::Report report;
   std::vector<std::string> warnings;
   std::shared_ptr<Step> step;  // null unless gradients were asked for
+  // The engine's alone, for metrics. The scores are ready in stream order.
+  std::shared_ptr<const Loss> loss = nullptr;
+  std::shared_ptr<const Scores> scores = nullptr;
 };
 
 // Thread-safe. Failures throw Error and leave nothing held.

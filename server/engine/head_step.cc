@@ -12,6 +12,9 @@ namespace {
 
 using v1::Execution;
 
+// With Context::piecewise. Enough to fill a GPU, and an eighth of a usual step.
+constexpr int64_t kPieceRows = 2048;
+
 void Clear(Backend& backend, const Sinks& sinks) {
   for (const Matrix& matrix : {sinks.hidden, sinks.weight, sinks.bias}) Clear(backend, matrix);
 }
@@ -66,6 +69,7 @@ class HeadStep : public EngineStep {
     const std::unique_ptr<Scorer> scorer = MakeScorer(call, true);
     const int64_t rows = task().rows();
     plan_ = PlanStep(ProblemOf(*scorer, rows), call.workspace_bytes, execution_);
+    if (call.context.piecewise) plan_.score_rows = std::min(plan_.score_rows, kPieceRows);
     workspace_->MakeRoom(plan_.working_bytes);
 
     Cache cache{.bytes = plan_.held_bytes};
@@ -154,8 +158,14 @@ class HeadStep : public EngineStep {
         cache.hidden = Scratch(backend, DType::kF32, task().rows(), hidden.cols);
       }
       if (bias) cache.bias = Scratch(backend, DType::kF32, 1, bias.cols);
-      const Sinks sinks{cache.hidden ? Matrix(cache.hidden) : hidden,
-                        cache.hidden ? nullptr : &scorer->model().source_rows, weight, cache.bias};
+      Sinks sinks{cache.hidden ? Matrix(cache.hidden) : hidden,
+                  cache.hidden ? nullptr : &scorer->model().source_rows, weight, cache.bias};
+      if (call.context.piecewise && hidden && !cache.hidden) {
+        sinks.on_final = [&](int64_t rows) {
+          result.milestones.push_back(
+              {task().model.hidden, rows * hidden.cols * SizeOf(hidden.dtype), backend.Mark()});
+        };
+      }
       result.report =
           Multiply(call, *scorer, Seeds(upstream, backend), std::move(cache.kept), sinks);
     }
@@ -176,9 +186,9 @@ class HeadStep : public EngineStep {
     }
     const auto served = [&](const Seed& seed) { return scorer.KeptServes(seed); };
     if (kept && std::all_of(selection.seeds.begin(), selection.seeds.end(), served)) {
-      MultiplyKept(scorer, std::move(selection), all, kept, plan_.product_rows, sinks);
-      return ReportOf(Execution::KEEP, scorer, rows, CeilDiv(rows, plan_.product_rows),
-                      plan_.working_bytes);
+      const int64_t block = std::min(plan_.product_rows, sinks.on_final ? kPieceRows : rows);
+      MultiplyKept(scorer, std::move(selection), all, kept, block, sinks);
+      return ReportOf(Execution::KEEP, scorer, rows, CeilDiv(rows, block), plan_.working_bytes);
     }
     kept = {};
     const Sweep sweep = PlanSweep(ProblemOf(scorer, rows), call.workspace_bytes, execution_);

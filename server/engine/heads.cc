@@ -1,36 +1,122 @@
 #include "server/engine/heads.h"
 
-#include <fmt/core.h>
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/fail.h"
 
 namespace lossd {
+namespace {
+
+constexpr size_t kLongestName = 128;
+
+std::string TextOf(const Digest& digest) {
+  return fmt::format("{:016x}{:016x}", digest.high, digest.low);
+}
+
+[[noreturn]] void NoSuchHead(const std::string& name) {
+  Fail(Code::kNotFound,
+       "named_head: got '{}', want one that the server holds; it may have been dropped, or lost in "
+       "a restart",
+       name);
+}
+
+}  // namespace
 
 std::string ContentId(Backend& backend, const Tensor& tensor) {
   Digest digest = backend.Hash(tensor.data, tensor.bytes());
   int64_t index = CeilDiv(tensor.bytes(), 8);
   digest.Add(static_cast<uint64_t>(tensor.dtype), index++);
   for (const int64_t size : tensor.shape) digest.Add(size, index++);
-  return fmt::format("{:016x}{:016x}", digest.high, digest.low);
+  return TextOf(digest);
 }
 
-std::shared_ptr<const Head> HeadStore::Find(const std::string& id) const {
-  const std::lock_guard lock(mutex_);
-  const auto found = heads_.find(id);
-  return found == heads_.end() ? nullptr : found->second.lock();
+void CheckWeight(const Tensor& weight) {
+  if (weight.shape.size() != 2 || weight.bytes() == 0 || !IsCompute(weight.dtype) ||
+      weight.packed_rows) {
+    Refuse("weight: got {} {}, want a whole [V, H] matrix of float32, float16 or bfloat16",
+           NameOf(weight.dtype), Describe(weight.shape));
+  }
 }
 
-std::shared_ptr<const Head> HeadStore::Add(const std::string& id, Tensor weight) {
-  const std::lock_guard lock(mutex_);
-  std::erase_if(heads_, [](const auto& entry) { return entry.second.expired(); });
-  std::shared_ptr<const Head> head = heads_[id].lock();
-  if (!head) heads_[id] = head = std::make_shared<Head>(Head{id, ++versions_, std::move(weight)});
+void CheckNamedHead(const Tensor& weight, const NamedHead& named) {
+  const auto allowed = [](unsigned char c) {
+    return (c < 128 && std::isalnum(c) != 0) || c == '.' || c == '_' || c == '-' || c == '/';
+  };
+  const std::string& name = named.name;
+  if (name.empty() || name.size() > kLongestName ||
+      !std::all_of(name.begin(), name.end(), allowed)) {
+    Refuse("name: got '{}', want 1 to {} letters, digits and ._-/", name, kLongestName);
+  }
+  CheckWeight(weight);
+  const std::optional<Tensor>& bias = named.bias;
+  if (bias &&
+      (bias->shape != Shape{weight.shape[0]} || !IsCompute(bias->dtype) || bias->packed_rows)) {
+    Refuse("bias: got {} {}, want [{}] of float32, float16 or bfloat16", NameOf(bias->dtype),
+           Describe(bias->shape), weight.shape[0]);
+  }
+  if (!std::isfinite(named.logit_scale)) {
+    Refuse("logit_scale: got {}, want a finite number", named.logit_scale);
+  }
+  if (!std::isfinite(named.softcap) || named.softcap < 0) {
+    Refuse("softcap: got {}, want a finite number above 0", named.softcap);
+  }
+}
+
+Head MakeNamedHead(Tensor weight, NamedHead named, Backend& backend) {
+  CheckNamedHead(weight, named);
+  const std::string parts = fmt::format("{} {} {} {}", ContentId(backend, weight),
+                                        named.bias ? ContentId(backend, *named.bias) : "",
+                                        named.logit_scale, named.softcap);
+  named.id = TextOf(OpenBackend({})->Hash(parts.data(), std::ssize(parts)));
+  Head head{.id = named.id, .weight = std::move(weight)};
+  head.weight.head = std::make_shared<NamedHead>(std::move(named));
   return head;
 }
 
-std::vector<std::shared_ptr<const Head>> HeadStore::List() const {
+void NamedHeads::RefuseReadOnly(const std::string& name) const {
+  if (!heads_.contains({kEveryone, name})) return;
+  Fail(Code::kPermissionDenied, "name: got '{}', which was loaded at start-up and is read-only",
+       name);
+}
+
+void NamedHeads::CheckRoom(Tenant tenant, const std::string& name) const {
   const std::lock_guard lock(mutex_);
-  std::vector<std::shared_ptr<const Head>> heads;
-  for (const auto& [id, weak] : heads_) {
-    if (auto head = weak.lock()) heads.push_back(std::move(head));
+  RefuseReadOnly(name);
+  const auto own = std::count_if(heads_.begin(), heads_.end(),
+                                 [&](const auto& entry) { return entry.first.first == tenant; });
+  if (tenant != kEveryone && own >= most_ && !heads_.contains({tenant, name})) {
+    Fail(Code::kResourceExhausted, "--max-heads: the limit of {} named heads is reached", most_);
+  }
+}
+
+HeadPtr NamedHeads::Put(Tenant tenant, Head head) {
+  const std::lock_guard lock(mutex_);
+  CheckRoom(tenant, head.weight.head->name);
+  HeadPtr& slot = heads_[{tenant, head.weight.head->name}];
+  head.version = slot ? slot->version + 1 : 1;
+  return slot = std::make_shared<Head>(std::move(head));
+}
+
+HeadPtr NamedHeads::Find(Tenant tenant, const std::string& name) const {
+  const std::lock_guard lock(mutex_);
+  for (const Tenant owner : {tenant, kEveryone}) {
+    if (const auto found = heads_.find({owner, name}); found != heads_.end()) return found->second;
+  }
+  NoSuchHead(name);
+}
+
+void NamedHeads::Drop(Tenant tenant, const std::string& name) {
+  const std::lock_guard lock(mutex_);
+  RefuseReadOnly(name);
+  if (heads_.erase({tenant, name}) == 0) NoSuchHead(name);
+}
+
+std::vector<HeadPtr> NamedHeads::List(Tenant tenant) const {
+  const std::lock_guard lock(mutex_);
+  std::vector<HeadPtr> heads;
+  for (const auto& [key, head] : heads_) {
+    if (tenant == kEveryone || key.first == tenant || key.first == kEveryone) heads.push_back(head);
   }
   return heads;
 }

@@ -1,4 +1,4 @@
-// Immutable weights, found by their content.
+// Immutable weights: cached by their content, or named.
 #pragma once
 
 #include <map>
@@ -10,29 +10,51 @@
 
 namespace lossd {
 
+// Whose a thing is. Nothing is shared between tenants but the heads loaded at start-up.
+using Tenant = int;
+inline constexpr Tenant kEveryone = -1;
+
 // 32 hexadecimal digits that depend on the type, the shape and every byte, but not on the device.
 // The tensor is on the backend's device.
 std::string ContentId(Backend& backend, const Tensor& tensor);
 
+// Complete, and the owner of its memory.
 struct Head {
   std::string id;
-  uint64_t version;
-  Tensor weight;
+  uint64_t version = 0;
+  Tensor weight;                      // `weight.head` is set if it is named
+  std::string source = {};            // the checkpoint's tensor
+  std::shared_ptr<void> charge = {};  // counts it against a limit for as long as it lives
 };
+using HeadPtr = std::shared_ptr<const Head>;
 
-// An index, not an owner: a head lives for as long as a lease or a step holds it. Thread-safe.
-class HeadStore {
+// Checks the parts, and gives them their id. The tensors are on the backend's device.
+Head MakeNamedHead(Tensor weight, NamedHead named, Backend& backend);
+// The checks of MakeNamedHead, which need no memory.
+void CheckNamedHead(const Tensor& weight, const NamedHead& named);
+void CheckWeight(const Tensor& weight);
+
+// Thread-safe. Whoever has found a version keeps it, whatever becomes of its name.
+class NamedHeads {
  public:
-  // Null if nobody holds it.
-  std::shared_ptr<const Head> Find(const std::string& id) const;
-  // `weight` must be complete and own its memory. If the content is already here, returns that.
-  std::shared_ptr<const Head> Add(const std::string& id, Tensor weight);
-  std::vector<std::shared_ptr<const Head>> List() const;
+  explicit NamedHeads(int64_t most_per_tenant) : most_(most_per_tenant) {}
+
+  // Throws what Put would, so that a refusal can come before the upload.
+  void CheckRoom(Tenant tenant, const std::string& name) const;
+  // kEveryone's heads are read-only to the others.
+  HeadPtr Put(Tenant tenant, Head head);
+  // These two throw kNotFound.
+  HeadPtr Find(Tenant tenant, const std::string& name) const;
+  void Drop(Tenant tenant, const std::string& name);
+  // With kEveryone, all tenants'.
+  std::vector<HeadPtr> List(Tenant tenant) const;
 
  private:
-  mutable std::mutex mutex_;
-  std::map<std::string, std::weak_ptr<const Head>> heads_;  // guarded by mutex_
-  uint64_t versions_ = 0;                                   // guarded by mutex_
+  void RefuseReadOnly(const std::string& name) const;
+
+  const int64_t most_;
+  mutable std::recursive_mutex mutex_;
+  std::map<std::pair<Tenant, std::string>, HeadPtr> heads_;  // guarded by mutex_
 };
 
 }  // namespace lossd

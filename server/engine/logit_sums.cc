@@ -22,7 +22,7 @@ void EnqueueLogitSums(const Task& task, const TensorMap& inputs, const BoundMode
   if (sequences == 0) return;
   const Tensor hidden = inputs.at(task.model.hidden).packed_rows
                             ? OnBackend(inputs, task.model.sums(), backend)
-                            : GroupSums(backend, model.hidden, length, sequences);
+                            : GroupSums(backend, model.AllRows(), length, sequences);
   const Tensor columns = ColumnSums(backend, model.weight);
   const Tensor dots = Allocated(backend, {DType::kF32, {1, sequences}});
   backend.Multiply({columns.matrix(), false, hidden.matrix(), true, dots.matrix()});

@@ -1,6 +1,7 @@
 #include "server/engine/products.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 namespace lossd {
@@ -11,7 +12,7 @@ class HiddenWriter {
  public:
   HiddenWriter(const BoundModel& model, const Selection& selection, const Factors& factors,
                const Sinks& sinks)
-      : model_(model), out_(sinks.hidden) {
+      : model_(model), out_(sinks.hidden), on_final_(sinks.on_final) {
     if (!out_) return;
     if (!sinks.accumulate && selection.size() < out_.rows) Clear(model.backend, out_);
     std::vector<int32_t> rows = selection.rows;
@@ -19,23 +20,32 @@ class HiddenWriter {
       for (int32_t& row : rows) row = (*sinks.hidden_rows)[row];
     }
     rows_ = DeviceArray(model.backend, rows);
+    if (on_final_) {
+      lowest_ = std::move(rows);
+      lowest_.push_back(out_.rows);
+      std::partial_sum(lowest_.rbegin(), lowest_.rend(), lowest_.rbegin(),
+                       [](int32_t a, int32_t b) { return std::min(a, b); });
+    }
     scales_ = DeviceArray(model.backend, factors.hidden);
     targets_ = DeviceArray(model.backend, factors.targets);
     residuals_ = DeviceArray(model.backend, factors.residual);
   }
 
-  // `sums` holds the selection's rows from `first` on.
+  // `sums` holds the selection's rows from `first` on. All before them have been written.
   void Write(int64_t first, const Matrix& sums) const {
     const Term residual = residuals_.data() == nullptr
                               ? Term{}
                               : Term{model_.weight, targets_.from(first), residuals_.from(first)};
     model_.backend.Run(CombineRows{
         sums.rows, out_, rows_.from(first), {sums, nullptr, scales_.from(first)}, residual});
+    if (on_final_) on_final_(lowest_[first + sums.rows]);
   }
 
  private:
   const BoundModel& model_;
   Matrix out_;
+  std::function<void(int64_t)> on_final_;
+  std::vector<int32_t> lowest_;  // [i]: the lowest row that the selection's rows from i on go to
   DeviceArray<int32_t> rows_;
   DeviceArray<float> scales_;
   DeviceArray<int32_t> targets_;

@@ -12,6 +12,8 @@ struct Sinks {
   Matrix weight;
   Matrix bias;              // [1, V] fp32
   bool accumulate = false;  // an earlier chunk has written all three, in fp32
+  // Told, in stream order, how many of the first rows of `hidden` are final.
+  std::function<void(int64_t)> on_final = nullptr;
 };
 
 // The rows of `range` whose seeds are not zero, in order.

@@ -13,9 +13,9 @@ constexpr int64_t kFusedBlockRows = 32768;
 class SoftmaxScorer : public Scorer {
  public:
   explicit SoftmaxScorer(const ScorerInputs& in)
-      : in_(in), policy_(in.task.model, in.task, in.tensors, in.backend, in.kernels) {
+      : in_(in), policy_(in.task.model, in.task, in.tensors, in.backend, in.kernels, in.context) {
     if (in.task.other && in.forward) {
-      reference_.emplace(*in.task.other, in.task, in.tensors, in.backend, in.kernels);
+      reference_.emplace(*in.task.other, in.task, in.tensors, in.backend, in.kernels, in.context);
     }
   }
 

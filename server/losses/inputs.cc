@@ -6,6 +6,7 @@
 
 #include "kernels/arrays.h"
 #include "kernels/fail.h"
+#include "server/losses/options.h"
 
 namespace lossd {
 namespace {
@@ -58,7 +59,9 @@ const Tensor& Inputs::Get(const std::string& name, const std::vector<Shape>& sha
 }
 
 Tensor Inputs::Fetch(const std::string& name, const std::vector<Shape>& shapes) {
-  return OnHost(backend_, Get(name, shapes));
+  const Tensor& tensor = Get(name, shapes);
+  if (await_) await_(name, tensor.bytes());
+  return OnHost(backend_, tensor);
 }
 
 std::vector<double> Inputs::Numbers(const std::string& name, const std::vector<Shape>& shapes) {
@@ -114,6 +117,9 @@ Model Inputs::ReadHead(const ModelNames& names, const Tensor& hidden, Transform 
            NameOf(hidden.dtype), names.hidden);
   }
   const bool biased = Has(names.bias);
+  if (biased && weight.head && weight.head->bias) {
+    Refuse("{}: got a tensor, want none, as head '{}' has its own", names.bias, weight.head->name);
+  }
   if (biased) {
     Get(names.bias, {{weight.shape[0]}});
     RequireMatrix(names.bias, 1);
@@ -125,6 +131,7 @@ void Inputs::ReadModel(Task& task, const ModelNames& names, int rank, Transform 
   const Tensor& hidden = RequireMatrix(names.hidden, rank);
   task.shape = Leading(hidden.shape);
   task.model = ReadHead(names, hidden, transform);
+  task_ = &task;
   Reserve(task);
 }
 
@@ -171,6 +178,25 @@ void Inputs::Skip(const std::vector<std::string>& names, const std::string& reas
   skipped_.insert(names.begin(), names.end());
   if (!present.empty() && !reason.empty()) {
     Warn(fmt::format("{}: unread, because {}", fmt::join(present, ", "), reason));
+  }
+}
+
+void Inputs::ApplyHeads(const google::protobuf::Message& options) {
+  if (task_ == nullptr) return;
+  for (Model* model : {&task_->model, task_->other ? &*task_->other : nullptr}) {
+    const NamedHead* head = model != nullptr ? tensors_.at(model->weight).head.get() : nullptr;
+    if (head == nullptr || (head->logit_scale == 1 && head->softcap == 0)) continue;
+    const std::string prefix = model->weight.substr(0, model->weight.find('_') + 1);
+    model->transform = TransformOf(options, prefix, *head);
+    if (model != &task_->model) continue;
+    if (task_->kind == Task::Kind::kDistil && task_->distillation.hard) {
+      Refuse("{}: got head '{}', want one without a logit scale or softcap; `divergence` takes any",
+             model->weight, head->name);
+    }
+    if (task_->logit_sums) {
+      Warn(fmt::format("{}: the logits in the metrics lack the scale and softcap of head '{}'",
+                       model->weight, head->name));
+    }
   }
 }
 

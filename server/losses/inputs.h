@@ -1,14 +1,22 @@
 // Checked access to a request's tensors. Every refusal names the input.
 #pragma once
 
+#include <functional>
 #include <set>
 
 #include "kernels/backend.h"
 #include "server/losses/loss.h"
 
+namespace google::protobuf {
+class Message;
+}
+
 namespace lossd {
 
 using Warnings = std::vector<std::string>;
+
+// For inputs that are still arriving: returns once the first `bytes` of one are in place.
+using Await = std::function<void(const std::string& input, int64_t bytes)>;
 
 // Numbers given per position, per sequence or once, read by position.
 class Broadcast {
@@ -36,8 +44,8 @@ struct ModelNames {
 class Inputs {
  public:
   // Tensors are on the host or on the backend's device.
-  Inputs(const TensorMap& tensors, Backend& backend, Warnings& warnings)
-      : tensors_(tensors), backend_(backend), warnings_(warnings) {}
+  Inputs(const TensorMap& tensors, Backend& backend, Warnings& warnings, Await await)
+      : tensors_(tensors), backend_(backend), warnings_(warnings), await_(std::move(await)) {}
 
   // The empty name stands for an input that the loss does not take.
   bool Has(const std::string& name) const { return !name.empty() && tensors_.contains(name); }
@@ -64,6 +72,8 @@ class Inputs {
   void Skip(const std::vector<std::string>& names, const std::string& reason = "");
   void Warn(std::string warning) { warnings_.push_back(std::move(warning)); }
 
+  // Once the loss is made: gives each model the scale and softcap of its named head.
+  void ApplyHeads(const google::protobuf::Message& options);
   // Refuses any input that was neither read nor skipped.
   void RefuseUnknown() const;
   const std::set<std::string>& skipped() const { return skipped_; }
@@ -77,6 +87,8 @@ class Inputs {
   const TensorMap& tensors_;
   Backend& backend_;
   Warnings& warnings_;
+  Await await_;
+  Task* task_ = nullptr;  // as given to ReadModel
   std::set<std::string> read_;
   std::set<std::string> skipped_;
 };

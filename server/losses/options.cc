@@ -12,7 +12,7 @@ namespace lossd {
 using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
 
-void RefuseMalformed(const Message& message) {
+void RefuseMalformed(const Message& message, bool allow_nan) {
   const auto* reflection = message.GetReflection();
   if (const auto& unknown = reflection->GetUnknownFields(message); !unknown.empty()) {
     Refuse("{}: got a field or enum value unknown to lossd " LOSSD_VERSION " (field number {})",
@@ -22,14 +22,14 @@ void RefuseMalformed(const Message& message) {
   reflection->ListFields(message, &fields);
   for (const FieldDescriptor* field : fields) {
     if (field->type() == FieldDescriptor::TYPE_DOUBLE && !field->is_repeated()) {
-      if (std::isnan(reflection->GetDouble(message, field))) {
+      if (!allow_nan && std::isnan(reflection->GetDouble(message, field))) {
         Refuse("{}: got nan, want a number", field->name());
       }
     } else if (field->type() == FieldDescriptor::TYPE_MESSAGE && !field->is_repeated()) {
-      RefuseMalformed(reflection->GetMessage(message, field));
+      RefuseMalformed(reflection->GetMessage(message, field), allow_nan);
     } else if (field->type() == FieldDescriptor::TYPE_MESSAGE) {
       for (int i = 0; i < reflection->FieldSize(message, field); ++i) {
-        RefuseMalformed(reflection->GetRepeatedMessage(message, field, i));
+        RefuseMalformed(reflection->GetRepeatedMessage(message, field, i), allow_nan);
       }
     }
   }
@@ -63,7 +63,7 @@ void WarnUnread(const Message& options, const std::vector<std::string>& fields,
   }
 }
 
-Transform TransformOf(const Message& options, const std::string& prefix) {
+Transform TransformOf(const Message& options, const std::string& prefix, const NamedHead& head) {
   const auto read = [&](const std::string& name, double absent, bool positive) {
     const FieldDescriptor* field = options.GetDescriptor()->FindFieldByName(name);
     if (field == nullptr || !options.GetReflection()->HasField(options, field)) return absent;
@@ -72,8 +72,17 @@ Transform TransformOf(const Message& options, const std::string& prefix) {
     if (!std::isfinite(value)) Refuse("{}: got {}, want a finite number", name, value);
     return value;
   };
-  return Transform::Of(read("temperature", 1, true), read(prefix + "logit_scale", 1, false),
-                       read(prefix + "softcap", 0, true));
+  const auto merged = [&](const std::string& name, double absent, bool positive, double own) {
+    const double given = read(prefix + name, absent, positive);
+    if (own == absent) return given;
+    if (given != absent && static_cast<float>(given) != static_cast<float>(own)) {
+      Refuse("{}{}: got {}, want none or the {} of head '{}'", prefix, name, given, own, head.name);
+    }
+    return own;
+  };
+  return Transform::Of(read("temperature", 1, true),
+                       merged("logit_scale", 1, false, head.logit_scale),
+                       merged("softcap", 0, true, head.softcap));
 }
 
 }  // namespace lossd

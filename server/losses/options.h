@@ -10,7 +10,7 @@
 namespace lossd {
 
 // Refuses, at any depth, unknown fields or enum values and numbers that are NaN.
-void RefuseMalformed(const google::protobuf::Message& message);
+void RefuseMalformed(const google::protobuf::Message& message, bool allow_nan = false);
 
 // An enum value as Python spells it: in lower case.
 std::string Spelling(std::string name);
@@ -23,7 +23,9 @@ void WarnUnread(const google::protobuf::Message& options, const std::vector<std:
                 const std::string& reason, Warnings& warnings);
 
 // The transform from the options `temperature`, `<prefix>logit_scale` and `<prefix>softcap`, as
-// far as the message has them. Refuses values out of range.
-Transform TransformOf(const google::protobuf::Message& options, const std::string& prefix = "");
+// far as the message has them. A named head brings its own scale and softcap, which the options
+// may repeat but not contradict. Refuses values out of range.
+Transform TransformOf(const google::protobuf::Message& options, const std::string& prefix = "",
+                      const NamedHead& head = {});
 
 }  // namespace lossd

@@ -30,6 +30,22 @@ const LossKind& Find(const v1::Loss& options) {
   return *found->second;
 }
 
+const google::protobuf::FieldDescriptor* FieldOf(const v1::Loss& options) {
+  return v1::Loss::descriptor()->FindFieldByNumber(options.kind_case());
+}
+
+const google::protobuf::Message& OptionsOf(const v1::Loss& options) {
+  return v1::Loss::GetReflection()->GetMessage(options, FieldOf(options));
+}
+
+void RefuseMisplacedHeads(const TensorMap& tensors) {
+  for (const auto& [name, tensor] : tensors) {
+    if (tensor.head && !IsHeadInput(name, tensor.shape)) {
+      Refuse("{}: got head '{}', want a tensor", name, tensor.head->name);
+    }
+  }
+}
+
 // Packed hidden states must hold exactly the live rows.
 void CheckPacking(const Task& task, const TensorMap& tensors) {
   for (const Model* model : task.models()) {
@@ -44,6 +60,14 @@ void CheckPacking(const Task& task, const TensorMap& tensors) {
 
 }  // namespace
 
+std::string NameOf(const v1::Loss& options) {
+  return FieldOf(options) != nullptr ? FieldOf(options)->name() : "";
+}
+
+bool IsHeadInput(const std::string& name, const Shape& shape) {
+  return name.ends_with("weight") && shape.size() == 2;
+}
+
 Warnings CheckOptions(const v1::Loss& options) {
   RefuseMalformed(options);
   Warnings warnings;
@@ -51,10 +75,13 @@ Warnings CheckOptions(const v1::Loss& options) {
   return warnings;
 }
 
-CheckedLoss MakeLoss(const v1::Loss& options, const TensorMap& tensors, Backend& backend) {
+CheckedLoss MakeLoss(const v1::Loss& options, const TensorMap& tensors, Backend& backend,
+                     const Await& await) {
   Warnings warnings = CheckOptions(options);
-  Inputs inputs(tensors, backend, warnings);
+  RefuseMisplacedHeads(tensors);
+  Inputs inputs(tensors, backend, warnings, await);
   std::unique_ptr<Loss> loss = Find(options).make(options, inputs);
+  inputs.ApplyHeads(OptionsOf(options));
   inputs.RefuseUnknown();
   CheckPacking(loss->task(), tensors);
   return {std::move(loss), std::move(warnings), inputs.skipped()};

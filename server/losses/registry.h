@@ -6,6 +6,12 @@
 
 namespace lossd {
 
+// The field that is set, such as "grpo", or nothing.
+std::string NameOf(const v1::Loss& options);
+
+// Whether an input is a head's weight, for checks that come before the loss is made.
+bool IsHeadInput(const std::string& name, const Shape& shape);
+
 // Refuses options that no input could make right, and returns warnings about unread ones.
 Warnings CheckOptions(const v1::Loss& options);
 
@@ -16,7 +22,8 @@ struct CheckedLoss {
 };
 
 // Checks the options and inputs, and copies the small inputs to the host.
-CheckedLoss MakeLoss(const v1::Loss& options, const TensorMap& tensors, Backend& backend);
+CheckedLoss MakeLoss(const v1::Loss& options, const TensorMap& tensors, Backend& backend,
+                     const Await& await = nullptr);
 
 // Each loss defines one of these in its own file.
 struct LossKind {

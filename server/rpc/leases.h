@@ -1,51 +1,121 @@
 // What the server holds for each connected client.
 #pragma once
 
-#include <list>
 #include <map>
 #include <mutex>
 
+#include "server/engine/accumulator.h"
 #include "server/engine/executor.h"
-#include "server/engine/heads.h"
+#include "server/engine/head_cache.h"
+#include "server/rpc/admission.h"
+#include "server/wire/incoming.h"
+#include "server/wire/outgoing.h"
 
 namespace lossd {
 
-// A step with the inputs that its Backward will read.
-struct OpenStep {
-  std::shared_ptr<Step> step;
-  TensorMap inputs;
-  std::vector<std::shared_ptr<const Head>> heads;
-};
+class Worker;
 
-// Thread-safe. A call in flight keeps its lease alive, and all is freed when the last one ends.
-class Lease {
+// Things by number, from 1. Thread-safe.
+template <class T>
+class Shelf {
  public:
-  // Makes `head` the most recently used, and lets go of the oldest beyond four: enough for a
-  // policy, a reference and a teacher.
-  void Hold(std::shared_ptr<const Head> head);
-  void LetGo(const std::string& head_id);
+  using Item = std::shared_ptr<T>;
 
-  uint64_t Add(OpenStep step);
-  // Empty if there is no such step.
-  std::optional<OpenStep> Take(uint64_t id);
-  int64_t steps() const;
+  uint64_t Add(Item item) {
+    const std::lock_guard lock(mutex_);
+    while (items_.contains(++last_)) {
+    }
+    items_[last_] = std::move(item);
+    return last_;
+  }
+  // For numbers that the client chooses. False if it is taken.
+  bool Insert(uint64_t id, Item item) {
+    const std::lock_guard lock(mutex_);
+    return items_.emplace(id, std::move(item)).second;
+  }
+  // These two give null if there is none.
+  Item Find(uint64_t id) const {
+    const std::lock_guard lock(mutex_);
+    const auto found = items_.find(id);
+    return found == items_.end() ? nullptr : found->second;
+  }
+  Item Take(uint64_t id) {
+    const std::lock_guard lock(mutex_);
+    auto node = items_.extract(id);
+    return node ? std::move(node.mapped()) : nullptr;
+  }
+  std::vector<Item> List() const {
+    const std::lock_guard lock(mutex_);
+    std::vector<Item> items;
+    items.reserve(items_.size());
+    for (const auto& [id, item] : items_) items.push_back(item);
+    return items;
+  }
+  int64_t size() const {
+    const std::lock_guard lock(mutex_);
+    return std::ssize(items_);
+  }
 
  private:
   mutable std::mutex mutex_;
-  std::list<std::shared_ptr<const Head>> heads_;  // guarded by mutex_; newest first
-  std::map<uint64_t, OpenStep> steps_;            // guarded by mutex_
-  uint64_t last_step_ = 0;                        // guarded by mutex_
+  std::map<uint64_t, Item> items_;  // guarded by mutex_
+  uint64_t last_ = 0;               // guarded by mutex_
+};
+
+// A request, and from its Forward on the step that waits for Backward.
+struct OpenStep {
+  Request request;
+  std::vector<HeadPtr> heads;
+  Charge charge;
+  std::string run;
+  bool repeat = false;
+  Worker* worker = nullptr;
+  std::shared_ptr<Step> step;
+  std::shared_ptr<const Loss> loss;
+
+  int64_t GradientBytes(const std::string& name, DType dtype) const {
+    const Tensor& input = request.inputs.at(name);
+    return input.rows() * input.cols() * SizeOf(dtype);
+  }
+};
+
+struct Sum {
+  std::mutex busy;  // held by the call that uses it
+  Accumulator accumulator;
+  Charge charge;
+};
+
+// What lanes may join: one of the two is set.
+struct Transfer {
+  std::shared_ptr<wire::Incoming> incoming;
+  std::shared_ptr<wire::Outgoing> outgoing;
+};
+
+// A call in flight keeps its lease alive, and all is freed when the last one ends. Thread-safe.
+struct Lease {
+  Lease(Tenant owner, Charge slot, HeadCache& heads)
+      : tenant(owner), charge(std::move(slot)), cache(heads) {}
+  ~Lease() { cache.Forget(this); }
+
+  const Tenant tenant;
+  const Charge charge;
+  HeadCache& cache;
+  Shelf<OpenStep> steps;
+  Shelf<Sum> sums;
+  Shelf<const wire::Region> regions;
+  Shelf<Transfer> transfers;
 };
 
 // Thread-safe.
 class Leases {
  public:
   // The id is random, so one from before a restart is never taken for another's.
-  std::string Open();
+  std::string Open(std::shared_ptr<Lease> lease);
   void Close(const std::string& id);
-  // Throws kNotFound.
-  std::shared_ptr<Lease> Find(const std::string& id) const;
-  std::vector<std::shared_ptr<Lease>> List() const;
+  // Throws kNotFound, for another tenant's too.
+  std::shared_ptr<Lease> Find(Tenant tenant, const std::string& id) const;
+  // With kEveryone, all tenants'.
+  std::vector<std::shared_ptr<Lease>> List(Tenant tenant) const;
 
  private:
   mutable std::mutex mutex_;

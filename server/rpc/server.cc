@@ -11,10 +11,12 @@
 
 #include <charconv>
 #include <cstring>
+#include <filesystem>
 
 #include "kernels/fail.h"
 #include "server/engine/size.h"
 #include "server/rpc/service.h"
+#include "server/rpc/tls.h"
 
 namespace lossd {
 namespace {
@@ -41,19 +43,24 @@ std::string CheckedHost(const ServerOptions& options) {
   const bool loopback =
       host == "localhost" || host == "[::1]" ||
       (inet_pton(AF_INET, host.c_str(), &ip) == 1 && ntohl(ip.s_addr) >> 24 == 127);
-  if (!loopback && !options.insecure) {
+  const bool authenticated = !options.token_file.empty() || !options.tls_client_ca.empty();
+  if (!loopback && !authenticated && !options.insecure) {
     Refuse(
-        "--listen: got '{}', which other hosts could use without authentication; add --insecure "
-        "if the network is trusted",
+        "--listen: got '{}', which other hosts could use without authentication; add --token-file "
+        "or --tls-client-ca, or --insecure if the network is trusted",
         options.listen);
+  }
+  if (!loopback && !options.token_file.empty() && options.tls_cert.empty()) {
+    spdlog::warn("without --tls-cert, tokens and tensors cross the network unencrypted");
   }
   return host;
 }
 
-int64_t WorkspaceFor(const ServerOptions& options) {
-  if (options.workspace_bytes) return *options.workspace_bytes;
-  const int64_t half = OpenBackend({options.device})->info().memory_bytes / 2;
-  return options.device.is_cpu() ? std::min(half, kDefaultWorkspace) : half;
+std::string SocketPath(const std::string& address) {
+  std::string path = address.substr(kUnix.size());
+  if (path.starts_with("//")) path.erase(0, 2);
+  if (path.empty()) Refuse("--listen: got '{}', want a path after unix:", address);
+  return path;
 }
 
 void Configure(grpc::ServerBuilder& builder) {
@@ -64,6 +71,7 @@ void Configure(grpc::ServerBuilder& builder) {
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 500);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, wire::kFrameBytes);
   // Frees the lease of a client whose host has vanished.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 60'000);
@@ -76,10 +84,7 @@ void Configure(grpc::ServerBuilder& builder) {
 class Server::SocketLock {
  public:
   explicit SocketLock(const std::string& address) {
-    std::string path = address.substr(kUnix.size());
-    if (path.starts_with("//")) path.erase(0, 2);
-    if (path.empty()) Refuse("--listen: got '{}', want a path after unix:", address);
-    file_ = open((path + ".lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    file_ = open((SocketPath(address) + ".lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
     if (file_ >= 0 && flock(file_, LOCK_EX | LOCK_NB) == 0) return;
     const std::string cause = file_ < 0 ? std::strerror(errno) : "another server is using it";
     if (file_ >= 0) close(file_);
@@ -107,24 +112,27 @@ Device ParseDevice(const std::string& text) {
   return {*index};
 }
 
-Server::Server(const ServerOptions& options) : address_(options.listen) {
+Server::Server(const ServerOptions& options)
+    : address_(options.listen), drain_(options.drain_seconds) {
   std::string host;
+  std::string folder;
   if (address_.starts_with(kUnix)) {
     lock_ = std::make_unique<SocketLock>(address_);
+    folder = std::filesystem::absolute(SocketPath(address_)).parent_path();
   } else {
     host = CheckedHost(options);
   }
-  service_ = std::make_unique<Service>(options.device, WorkspaceFor(options),
-                                       [this, on_fatal = options.on_fatal] {
-                                         server_->GetHealthCheckService()->Shutdown();
-                                         on_fatal();
-                                       });
+  const auto credentials = CredentialsFor(options);
+  service_ = std::make_unique<Service>(options, folder, [this, on_fatal = options.on_fatal] {
+    server_->GetHealthCheckService()->Shutdown();
+    on_fatal();
+  });
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   Configure(builder);
   int port = 0;
-  builder.AddListeningPort(address_, grpc::InsecureServerCredentials(), &port);
+  builder.AddListeningPort(address_, credentials, &port);
   builder.RegisterService(service_.get());
   server_ = builder.BuildAndStart();
   if (!server_) {
@@ -134,7 +142,7 @@ Server::Server(const ServerOptions& options) : address_(options.listen) {
   server_->GetHealthCheckService()->SetServingStatus(v1::Lossd::service_full_name(), true);
   if (!host.empty()) address_ = fmt::format("{}:{}", host, port);
 
-  const v1::StatusResponse status = service_->Describe();
+  const v1::StatusResponse status = service_->Describe(kEveryone);
   spdlog::info("lossd {} on {} ({}), kernels {}, workspace {}", status.version(), status.device(),
                status.device_model(), fmt::join(status.kernels(), ", "),
                FormatSize(status.workspace_bytes()));
@@ -145,7 +153,8 @@ Server::~Server() {
   using std::chrono::system_clock;
   server_->GetHealthCheckService()->Shutdown();
   // Lease streams never end by themselves, so gRPC's own wait would always run to its deadline.
-  service_->Drain(system_clock::now() + std::chrono::seconds(10));
+  service_->Drain(system_clock::now() +
+                  std::chrono::duration_cast<std::chrono::milliseconds>(drain_));
   server_->Shutdown(system_clock::now() + std::chrono::milliseconds(100));
 }
 

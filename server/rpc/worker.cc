@@ -14,8 +14,18 @@ constexpr auto kIdleBeforeTrim = std::chrono::seconds(2);
 
 }  // namespace
 
-Worker::Worker(Device device)
-    : placement_{device, CreateStream(device)}, thread_([this] { Loop(); }) {}
+Worker::Running::~Running() {
+  try {
+    if (end_) end_->Wait();
+  } catch (const Error&) {
+    // A failed device runs nothing more.
+  }
+}
+
+Worker::Worker(Device device, int64_t workspace_bytes, Allocator* allocator)
+    : placement_{device, CreateStream(device), allocator},
+      engine_(workspace_bytes),
+      thread_([this] { Loop(); }) {}
 
 Worker::~Worker() {
   {
@@ -26,24 +36,39 @@ Worker::~Worker() {
   thread_.join();
 }
 
-void Worker::Run(const std::function<void(const Placement&)>& job) {
-  std::packaged_task<void()> task([&] {
+Worker::Running Worker::Run(Tenant tenant, const Job& job, const std::function<bool()>& cancelled) {
+  Task task([&] {
     const std::unique_ptr<Backend> backend = OpenBackend(placement_);
     try {
-      job(placement_);
+      job(engine_, placement_);
+      return backend->Mark();
     } catch (...) {
       backend->Synchronize();  // The caller is about to free inputs that kernels may still read.
       throw;
     }
-    backend->Synchronize();
   });
-  std::future<void> done = task.get_future();
+  auto done = task.get_future();
   {
     const std::lock_guard lock(mutex_);
-    jobs_.push_back(std::move(task));
+    tasks_[tenant].push_back(&task);
+    ++queued_;
   }
   changed_.notify_one();
-  done.get();
+  while (done.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) {
+    if (cancelled() && Withdraw(tenant, &task)) {
+      throw Error(Code::kCancelled, "the call was cancelled while it waited for the device");
+    }
+  }
+  return Running(done.get());
+}
+
+bool Worker::Withdraw(Tenant tenant, Task* task) {
+  const std::lock_guard lock(mutex_);
+  const auto queue = tasks_.find(tenant);
+  if (queue == tasks_.end() || std::erase(queue->second, task) == 0) return false;
+  if (queue->second.empty()) tasks_.erase(queue);
+  --queued_;
+  return true;
 }
 
 void Worker::NoteFreed() {
@@ -51,20 +76,27 @@ void Worker::NoteFreed() {
   if (!std::exchange(dirty_, true)) changed_.notify_one();
 }
 
+Worker::Task* Worker::Next() {
+  auto queue = tasks_.upper_bound(last_served_);
+  if (queue == tasks_.end()) queue = tasks_.begin();
+  last_served_ = queue->first;
+  Task* task = queue->second.front();
+  queue->second.pop_front();
+  if (queue->second.empty()) tasks_.erase(queue);
+  --queued_;
+  return task;
+}
+
 void Worker::Loop() {
-  const auto has_work = [this] { return stopping_ || !jobs_.empty(); };
+  const auto has_work = [this] { return stopping_ || !tasks_.empty(); };
   std::unique_lock lock(mutex_);
   while (!stopping_) {
     changed_.wait(lock, [&] { return has_work() || dirty_; });
     dirty_ = changed_.wait_for(lock, kIdleBeforeTrim, has_work);
-    std::packaged_task<void()> job;
-    if (!jobs_.empty()) {
-      job = std::move(jobs_.front());
-      jobs_.pop_front();
-    }
+    Task task = tasks_.empty() ? Task() : std::move(*Next());
     lock.unlock();
     try {
-      job.valid() ? job() : OpenBackend(placement_)->Trim();
+      task.valid() ? task() : OpenBackend(placement_)->Trim();
     } catch (const Error& error) {
       spdlog::warn("could not give memory back: {}", error.what());
     }

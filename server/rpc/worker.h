@@ -1,6 +1,7 @@
-// The one thread that computes on a device.
+// A thread that computes on a device, with its own stream and workspace.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -8,31 +9,59 @@
 #include <mutex>
 #include <thread>
 
-#include "kernels/backend.h"
+#include "server/engine/engine.h"
+#include "server/engine/heads.h"
 
 namespace lossd {
 
-// Runs jobs in order of arrival, and gives cached memory back to the system when idle.
+// Tenants take turns, and each one's jobs run in order of arrival. Cached memory goes back to the
+// system when nothing has happened for a while.
 class Worker {
  public:
-  explicit Worker(Device device);
+  using Job = std::function<void(Engine&, const Placement&)>;
+
+  // A job that has been enqueued on the device. It waits for the device before it is destroyed, so
+  // that whatever the kernels read can be freed afterwards.
+  class Running {
+   public:
+    explicit Running(std::shared_ptr<const Marker> end) : end_(std::move(end)) {}
+    Running(Running&&) = default;
+    ~Running();
+    void Wait() { end_->Wait(); }
+
+   private:
+    std::shared_ptr<const Marker> end_;
+  };
+
+  Worker(Device device, int64_t workspace_bytes, Allocator* allocator);
   ~Worker();
 
-  // Returns when `job` and all it has queued on the device have finished, and throws what it threw.
-  void Run(const std::function<void(const Placement&)>& job);
+  // Throws what `job` threw, once the device is done with it. A job that has not begun is withdrawn
+  // when `cancelled` returns true.
+  Running Run(Tenant tenant, const Job& job, const std::function<bool()>& cancelled);
 
   // Says that memory was freed outside a job, so that it is given back too.
   void NoteFreed();
 
+  const Engine& engine() const { return engine_; }
+  int64_t queued() const { return queued_; }
+
  private:
+  using Task = std::packaged_task<std::shared_ptr<const Marker>()>;
+
   void Loop();
+  Task* Next();
+  bool Withdraw(Tenant tenant, Task* task);
 
   const Placement placement_;
+  Engine engine_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::deque<std::packaged_task<void()>> jobs_;  // guarded by mutex_
-  bool dirty_ = false;                           // guarded by mutex_
-  bool stopping_ = false;                        // guarded by mutex_
+  std::map<Tenant, std::deque<Task*>> tasks_;  // guarded by mutex_; no queue is empty
+  Tenant last_served_ = kEveryone;             // guarded by mutex_
+  std::atomic<int64_t> queued_ = 0;            // written under mutex_
+  bool dirty_ = false;                         // guarded by mutex_
+  bool stopping_ = false;                      // guarded by mutex_
   std::thread thread_;
 };
 

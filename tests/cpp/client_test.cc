@@ -65,7 +65,7 @@ LOSSD_ON_EACH_DEVICE(ClientTest);
 
 TEST_P(ClientTest, EveryLossHasACallAndAServerMatchesTheEngine) {
   spdlog::set_level(spdlog::level::warn);
-  const Server server({.listen = "127.0.0.1:0", .device = GetParam()});
+  const Server server({.listen = "127.0.0.1:0", .device = GetParam(), .telemetry = {"off"}});
   Client client(server.address());
   Engine engine;
   std::set<int> kinds;

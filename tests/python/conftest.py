@@ -1,6 +1,7 @@
 """One suite for every device: a test that takes `device` runs on the CPU and on the GPU."""
 
 import contextlib
+import os
 
 import pytest
 import torch
@@ -13,8 +14,8 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 @pytest.fixture(autouse=True)
 def _no_settings(monkeypatch):
-    monkeypatch.delenv("LOSSD_ADDRESS", raising=False)
-    monkeypatch.delenv("LOSSD_WORKSPACE", raising=False)
+    for name in [name for name in os.environ if name.startswith("LOSSD_")]:
+        monkeypatch.delenv(name)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -52,6 +53,20 @@ def shared_server():
 @pytest.fixture
 def client(shared_server, device):
     with lossd.connect(shared_server(device).address) as connected:
+        yield connected
+
+
+@pytest.fixture(params=["grpc", "shm", "cuda_ipc"])
+def transport(request, device):
+    if request.param == "cuda_ipc" and device == "cpu":
+        pytest.skip("needs a GPU")
+    return request.param
+
+
+@pytest.fixture
+def forced_client(shared_server, device, transport):
+    """Runs a test over each transport."""
+    with lossd.connect(shared_server(device).address, transport=transport) as connected:
         yield connected
 
 

@@ -27,6 +27,8 @@ class Server:
     def __init__(self, *flags, device="cpu", listen="127.0.0.1:0"):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115 - closed with the server
         command = [PROGRAM, "serve", "--device", device, "--listen", listen, *flags]
+        if not any(str(flag).startswith("--metrics-listen") for flag in flags):
+            command.append("--metrics-listen=off")
         self.process = subprocess.Popen(command, stderr=self._log)
         self.address = wait_until(self._address, 120)
 

@@ -74,6 +74,13 @@ def test_default_settings(name, dtype, device, route):
     compare(case.to(device, DTYPES[dtype]).run(), outputs, gradients, dtype)
 
 
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_every_transport(dtype, device, transport, forced_client):
+    for case, outputs, gradients in CASES.values():
+        compare(case.to(device, DTYPES[dtype]).run(), outputs, gradients, dtype)
+    assert forced_client.transport == transport
+
+
 @pytest.mark.parametrize(
     "name",
     [

@@ -1,62 +1,20 @@
 """The wire contract, from a client that knows it only through reflection, as grpcurl does."""
 
+import base64
 import math
-import queue
-import re
+import mmap
+import os
+import socket
+import struct
 import time
 
-import grpc
 import pytest
-from google.protobuf import descriptor_pool, json_format, message_factory
 
+from raw import CALL, INPUTS, Wire, fails, with_input
 from servers import Server, wait_until
 
 health = pytest.importorskip("grpc_health.v1.health_pb2")
 health_grpc = pytest.importorskip("grpc_health.v1.health_pb2_grpc")
-reflection = pytest.importorskip("grpc_reflection.v1alpha.proto_reflection_descriptor_database")
-
-INPUTS = {
-    "_input": {"shape": [2, 2], "values": [1, 0, 0, 1]},
-    "lin_weight": {"shape": [3, 2], "values": [0] * 6},
-    "target": {"dtype": "INT64", "shape": [2], "values": [2, -100]},
-}
-CALL = {"loss": {"linear_cross_entropy": {}}, "inputs": INPUTS, "gradients": {"lin_weight": {}}}
-
-
-class Wire:
-    def __init__(self, address, *options):
-        self.channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0), *options])
-        pool = descriptor_pool.DescriptorPool(
-            reflection.ProtoReflectionDescriptorDatabase(self.channel)
-        )
-        self.methods = pool.FindServiceByName("lossd.v1.Lossd").methods_by_name
-        self.releases = queue.SimpleQueue()
-        self.lease_stream = self.call("Lease", iter(self.releases.get, None))
-        self.lease = next(self.lease_stream).lease
-
-    def call(self, name, request, extra=b""):
-        method = self.methods[name]
-        sent, received = map(
-            message_factory.GetMessageClass, (method.input_type, method.output_type)
-        )
-        kind = self.channel.unary_unary if isinstance(request, dict) else self.channel.stream_stream
-        stub = kind(
-            f"/lossd.v1.Lossd/{name}",
-            lambda values: json_format.ParseDict(values, sent()).SerializeToString() + extra,
-            received.FromString,
-        )
-        return stub(request)
-
-    def stream(self, name, begin, *more):
-        return list(self.call(name, iter([{"begin": {"lease": self.lease} | begin}, *more])))
-
-    def holds(self):
-        status = self.call("GetStatus", {})
-        return status.steps, status.kept_bytes, len(status.heads)
-
-    def close(self):
-        self.releases.put(None)
-        self.channel.close()
 
 
 @pytest.fixture(scope="module")
@@ -74,17 +32,6 @@ def wire(server):
     wait_until(lambda: observer.holds() == (0, 0, 0))
     assert observer.call("Compute", {"call": CALL}).outputs["loss"].data
     observer.close()
-
-
-def with_input(name, tensor):
-    return CALL | {"inputs": INPUTS | {name: tensor}}
-
-
-def fails(code, message):
-    def check(error):
-        return error.code() == getattr(grpc.StatusCode, code)
-
-    return pytest.raises(grpc.RpcError, match=re.escape(message), check=check)
 
 
 def test_health(wire):
@@ -112,11 +59,11 @@ def test_a_stored_head_chunks_and_backward(wire):
     (known,) = wire.stream("PutHead", weight | {"id": stored.head.id})
     assert known == stored
 
-    (forward,) = wire.stream(
+    forward, _ = wire.stream(
         "Forward", {"call": with_input("lin_weight", {"head": stored.head.id})}
     )
     backward = {"step": forward.result.step, "upstream": {"loss": {"values": [3]}}}
-    (reply,) = wire.stream("Backward", backward)
+    reply, _ = wire.stream("Backward", backward)
     values = memoryview(reply.result.gradients["lin_weight"].data).cast("f")
     assert list(values) == pytest.approx([1, 0, 1, 0, -2, 0])
     with fails("NOT_FOUND", "step: got 1"):
@@ -180,6 +127,9 @@ def test_a_field_from_a_later_version_is_refused(wire):
         ([{"chunk": {"tensor": "_input", "data": "A" * 24}}], "got at least 18 bytes, want 16"),
         ([{"chunk": {"tensor": "target", "data": "AAAA"}}], "chunk.tensor: got 'target'"),
         ([{"begin": {}}], "want a chunk"),
+        ([{"chunk": {"tensor": "_input", "data": "AAAA", "offset": 2**64 - 1}}], "chunk.offset"),
+        ([{"chunk": {"tensor": "_input", "data": "AAAA", "offset": 1}}] * 2, "twice"),
+        ([{"chunk": {"tensor": "_input", "data": "A" * 20, "offset": 1}}], "got 0 bytes"),
     ],
 )
 def test_bad_chunks_are_refused(more, message, wire):
@@ -209,7 +159,7 @@ def test_a_weight_that_is_not_what_its_id_says_is_not_stored(wire):
 
 
 def test_a_bad_backward_ends_its_step(wire):
-    (forward,) = wire.stream("Forward", {"call": CALL})
+    forward, _ = wire.stream("Forward", {"call": CALL})
     assert wire.holds()[0] == 1
     upstream = {"loss": {"shape": [2], "values": [1, 1]}}
     with fails("INVALID_ARGUMENT", "shape: got [2], want []"):
@@ -228,3 +178,141 @@ def test_pings_do_not_end_a_long_call(server):
 
     assert next(eager.call("Forward", slowly())).result.step == 1
     eager.close()
+
+
+STREAMED = with_input("_input", {"shape": [2, 2], "streamed": True})
+
+
+def test_lanes_take_chunks_in_any_order(wire):
+    begin = {"lease": wire.lease, "call": STREAMED, "route": {"send_by_lanes": True}}
+    replies = wire.call("Forward", iter([{"begin": begin}]))
+    lane = {"transfer": next(replies).transfer}
+    for offset, row in ((8, (0, 1)), (0, (1, 0))):
+        data = base64.b64encode(struct.pack("2f", *row)).decode()
+        assert not wire.stream(
+            "Lane", lane, {"chunk": {"tensor": "_input", "data": data, "offset": offset}}
+        )
+    result, last = replies
+    assert struct.unpack("f", result.result.outputs["loss"].data) == pytest.approx([math.log(3)])
+    assert last.stages.compute_seconds > 0
+    assert not wire.stream("Lane", lane)
+
+
+def test_a_bad_chunk_in_a_lane_fails_its_call(wire):
+    begin = {"lease": wire.lease, "call": STREAMED, "route": {"send_by_lanes": True}}
+    replies = wire.call("Forward", iter([{"begin": begin}]))
+    wire.stream("Lane", {"transfer": next(replies).transfer}, {"chunk": {"tensor": "other"}})
+    with fails("INVALID_ARGUMENT", "chunk.tensor: got 'other'"):
+        next(replies)
+
+
+def test_a_stalled_upload_does_not_hold_up_others(wire):
+    begin = {"lease": wire.lease, "call": STREAMED, "route": {"send_by_lanes": True}}
+    stalled = wire.call("Forward", iter([{"begin": begin}]))
+    next(stalled)
+    time.sleep(0.1)
+    assert wire.call("Compute", {"call": CALL}).outputs["loss"].data
+    stalled.cancel()
+
+
+def share(wire, size=4096):
+    """A function that ends the region, its number, and its memory."""
+    more, replies = wire.open("Share", {"lease": wire.lease, "kind": "SHM", "bytes": size})
+    reply = next(replies)
+    with socket.socket(socket.AF_UNIX) as stranger:
+        stranger.connect(reply.handle)
+        stranger.sendall(b"x" * 16)
+        assert not socket.recv_fds(stranger, 1, 1)[1]
+    with socket.socket(socket.AF_UNIX) as handover:
+        handover.connect(reply.handle)
+        handover.sendall(reply.proof)
+        (file,) = socket.recv_fds(handover, 1, 1)[1]
+    with pytest.raises(PermissionError):
+        os.ftruncate(file, 0)
+    memory = mmap.mmap(file, size)
+    os.close(file)
+    assert memory[:16] == reply.proof
+    return lambda: (more.put(None), list(replies)), reply.region, memory
+
+
+def by_reference(region, offset, size=16):
+    return {
+        "chunk": {"tensor": "_input", "shared": {"region": region, "offset": offset, "bytes": size}}
+    }
+
+
+def test_shared_memory_is_read_and_written_where_it_is_said(wire):
+    end, region, memory = share(wire)
+    memory[:] = b"\xff" * 4096
+    memory[4080:] = struct.pack("4f", 1, 0, 0, 1)
+    forward, _ = wire.stream("Forward", {"call": STREAMED}, by_reference(region, 4080))
+    backward = {"step": forward.result.step, "upstream": {"loss": {"values": [3]}}}
+    _, chunk, _ = wire.stream("Backward", backward | {"route": {"result_region": region}})
+    assert (chunk.chunk.shared.offset, chunk.chunk.shared.bytes) == (0, 24)
+    assert struct.unpack("6f", memory[:24]) == pytest.approx([1, 0, 1, 0, -2, 0])
+    assert memory[24:4080] == b"\xff" * 4056
+    end()
+
+
+@pytest.mark.parametrize(
+    ("offset", "size"), [(2**64 - 8, 16), (4081, 16), (0, 2**64 - 1), (4097, 0)]
+)
+def test_a_reference_outside_its_region_is_refused(offset, size, wire):
+    end, region, _ = share(wire)
+    with fails("INVALID_ARGUMENT", "within the region's 4096"):
+        wire.stream("Forward", {"call": STREAMED}, by_reference(region, offset, size))
+    end()
+
+
+def test_a_region_belongs_to_its_lease_and_ends_with_its_stream(wire, server):
+    other = Wire(server.address)
+    for _ in range(100):
+        end, region, _ = share(wire)
+        with fails("NOT_FOUND", f"region: got {region}"):
+            other.stream("Forward", {"call": STREAMED}, by_reference(region, 0))
+        more, replies = wire.open("Forward", {"begin": {"lease": wire.lease, "call": STREAMED}})
+        end()
+        more.put(by_reference(region, 0))
+        with fails("NOT_FOUND", f"region: got {region}"):
+            next(replies)
+        more.put(None)
+    assert wire.call("GetStatus", {}).shared_bytes == 0
+    other.close()
+
+
+def test_a_backward_that_is_sent_again_is_counted_once(wire):
+    def backward(terms, **more):
+        forward, _ = wire.stream("Forward", {"call": CALL})
+        order = {"accumulator": 7, "input": "lin_weight", "terms": terms, **more}
+        begin = {"step": forward.result.step, "upstream": {"loss": {"values": [3]}}}
+        return wire.stream("Backward", begin | {"accumulation": order})[0].result.gradients
+
+    assert not backward(0)
+    with fails("FAILED_PRECONDITION", "terms: got 0, but the sum has 1"):
+        backward(0)
+    total = backward(1, collect="FLOAT32")["lin_weight"].data
+    assert struct.unpack("6f", total) == pytest.approx([2, 0, 2, 0, -4, 0])
+    with fails("NOT_FOUND", "accumulator: got 7"):
+        backward(2, collect="FLOAT32")
+    assert wire.call("GetStatus", {}).accumulators == 0
+
+
+def test_a_new_version_appears_only_when_it_is_complete(wire):
+    wire.stream("PutHead", {"name": "h", "weight": INPUTS["lin_weight"]})
+    begin = {"lease": wire.lease, "name": "h", "weight": {"shape": [3, 2], "streamed": True}}
+    more, replies = wire.open("PutHead", {"begin": begin})
+    next(replies)
+    more.put({"chunk": {"tensor": "weight", "data": "A" * 16}})
+    assert wire.call("Compute", {"call": with_input("lin_weight", {"named_head": "h"})}).outputs
+    more.put(None)
+    with fails("INVALID_ARGUMENT", "weight: got 12 bytes, want 24"):
+        next(replies)
+    assert [head.version for head in wire.call("ListHeads", {}).heads] == [1]
+    wire.call("DropHead", {"name": "h"})
+
+
+def test_a_named_head_is_only_a_weight(wire):
+    wire.stream("PutHead", {"name": "h", "weight": INPUTS["_input"]})
+    with fails("INVALID_ARGUMENT", "_input: got head 'h', want a tensor"):
+        wire.call("Compute", {"call": with_input("_input", {"named_head": "h"})})
+    wire.call("DropHead", {"name": "h"})

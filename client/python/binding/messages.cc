@@ -74,7 +74,9 @@ nb::object Get(const Message& message, const FieldDescriptor& field) {
   }
   switch (field.cpp_type()) {
     case FieldDescriptor::CPPTYPE_DOUBLE:
-      return nb::cast(reflection.GetDouble(message, &field));
+      return reflection.HasField(message, &field) || field.has_default_value()
+                 ? nb::cast(reflection.GetDouble(message, &field))
+                 : nb::object(nb::none());
     case FieldDescriptor::CPPTYPE_INT64:
       return nb::cast(reflection.GetInt64(message, &field));
     case FieldDescriptor::CPPTYPE_UINT64:
@@ -83,6 +85,11 @@ nb::object Get(const Message& message, const FieldDescriptor& field) {
       return nb::cast(reflection.GetString(message, &field));
     case FieldDescriptor::CPPTYPE_ENUM:
       return nb::cast(Spelling(reflection.GetEnum(message, &field)->name()));
+    case FieldDescriptor::CPPTYPE_BOOL:
+      return nb::cast(reflection.GetBool(message, &field));
+    case FieldDescriptor::CPPTYPE_MESSAGE:
+      return reflection.HasField(message, &field) ? ToDict(reflection.GetMessage(message, &field))
+                                                  : nb::object(nb::none());
     default:
       Fail(Code::kInternal, "{}: has a type that the binding cannot read", field.name());
   }

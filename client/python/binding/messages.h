@@ -9,7 +9,7 @@ namespace lossd::python {
 // Keys are field names. None leaves a field unset, and enum values are their names in lower case.
 void Fill(google::protobuf::Message& message, const nanobind::dict& values);
 
-// Every field, set or not.
+// Every field. A message or a double that is not set and has no default is None.
 nanobind::dict ToDict(const google::protobuf::Message& message);
 
 }  // namespace lossd::python

@@ -4,13 +4,9 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "client/cpp/client.h"
-#include "client/python/binding/interrupts.h"
-#include "client/python/binding/messages.h"
-#include "client/python/binding/tensors.h"
+#include "client/python/binding/calls.h"
 #include "kernels/error.h"
 #include "server/engine/engine.h"
 #include "server/engine/size.h"
@@ -18,24 +14,6 @@
 
 namespace lossd::python {
 namespace {
-
-namespace nb = nanobind;
-
-// CUDA index or -1, stream, allocating function or None.
-using Where = std::tuple<int, uintptr_t, nb::object>;
-
-// Calls function(context) without the GIL.
-template <class Function>
-auto Unlocked(const Where& where, Interrupts::Mode mode, Function function) {
-  const auto& [device, stream, allocate] = where;
-  PythonAllocator allocator(allocate);
-  Interrupts interrupts(mode);
-  const Context context{
-      {Device{device}, Pointer(stream), allocate.is_none() ? nullptr : &allocator},
-      [&] { return interrupts.Poll(); }};
-  const nb::gil_scoped_release released;
-  return function(context);
-}
 
 nb::tuple Forward(Executor& executor, const nb::dict& loss, const nb::dict& execution,
                   const nb::dict& inputs, const std::map<std::string, int>& gradients,
@@ -52,23 +30,8 @@ nb::tuple Forward(Executor& executor, const nb::dict& loss, const nb::dict& exec
 
 nb::tuple Backward(Step& step, const nb::dict& inputs, const nb::dict& upstream, const Where& where,
                    Interrupts::Mode mode) {
-  const TensorMap given = Borrow(inputs);
-  const TensorMap flowing = Borrow(upstream);
-  const Gradients gradients = Unlocked(
-      where, mode, [&](const Context& context) { return step.Backward(given, flowing, context); });
-  return nb::make_tuple(Export(gradients.tensors), ToDict(gradients.report));
-}
-
-std::shared_ptr<Executor> Connect(const std::string& address, double timeout,
-                                  Interrupts::Mode mode) {
-  return Unlocked({-1, 0, nb::none()}, mode, [&](const Context& context) {
-    return std::make_shared<Client>(address, ClientOptions{.call_seconds = timeout}, context);
-  });
-}
-
-nb::dict Status(const std::string& address) {
-  return ToDict(Unlocked({-1, 0, nb::none()}, Interrupts::Mode::kNone,
-                         [&](const Context& /*context*/) { return Client::StatusOf(address); }));
+  return RunBackward(inputs, upstream, where, mode,
+                     [&](const auto&... arguments) { return step.Backward(arguments...); });
 }
 
 void Check(const nb::dict& loss) {
@@ -109,8 +72,7 @@ NB_MODULE(_core, module) {        // NOLINT(performance-unnecessary-value-param)
   module.def("engine", [](int64_t workspace) -> std::shared_ptr<Executor> {
     return std::make_shared<Engine>(workspace);
   });
-  module.def("connect", Connect);
-  module.def("status", Status);
+  BindClient(module);
   module.def("check", Check);
   module.def("parse_size", ParseSize);
 }

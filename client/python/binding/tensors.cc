@@ -6,6 +6,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "client/cpp/client.h"
 #include "kernels/fail.h"
 #include "server/engine/size.h"
 
@@ -47,6 +48,12 @@ nb::object BytesOf(const Tensor& tensor) {
 TensorMap Borrow(const nb::dict& tensors) {
   TensorMap borrowed;
   for (const auto [name, description] : tensors) {
+    if (nb::len(description) == 2) {
+      const auto [head, dtype] = nb::cast<std::pair<const RemoteHead*, int>>(description);
+      Tensor& weight = borrowed[nb::cast<std::string>(name)] = static_cast<const Tensor&>(*head);
+      weight.dtype = static_cast<DType>(dtype);
+      continue;
+    }
     auto [address, dtype, shape, device] =
         nb::cast<std::tuple<uintptr_t, int, Shape, int>>(description);
     if (address == 0 && Elements(shape) > 0) {

@@ -12,7 +12,8 @@ inline void* Pointer(uintptr_t address) {
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
-// Borrows from {name: (address, dtype, shape, cuda index or -1)}. The caller keeps them alive.
+// Borrows from {name: (address, dtype, shape, cuda index or -1) or (head, dtype)}. The caller keeps
+// them alive.
 TensorMap Borrow(const nanobind::dict& tensors);
 
 // To {name: (uint8 torch tensor or None if empty, dtype, shape)}, without a copy.

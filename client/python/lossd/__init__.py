@@ -1,8 +1,8 @@
 """Fused, exact LLM training losses. The losses are in `lossd.torch`."""
 
 from lossd import _core
-from lossd.client import Client, connect
+from lossd.client import Client, Head, connect, report
 from lossd.errors import Error, InvalidArgumentError, LossdWarning
 
 __version__ = _core.version
-__all__ = ["Client", "Error", "InvalidArgumentError", "LossdWarning", "connect"]
+__all__ = ["Client", "Error", "Head", "InvalidArgumentError", "LossdWarning", "connect", "report"]

@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
+import sys
 import threading
-from typing import Any
+import warnings
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lossd import _core
-from lossd.errors import InvalidArgumentError
+from lossd.errors import Error, InvalidArgumentError, LossdWarning
+from lossd.head import Head
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+__all__ = ["Client", "Head", "Traffic", "connect", "report"]
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+_SETTINGS = ("token", "transport", "run", "tls_ca", "tls_cert", "tls_key")
+
+Path = str | os.PathLike[str]
 
 _default: Client | None = None
 
@@ -21,58 +33,255 @@ def interrupts() -> _core.Interrupts:
     return _core.Interrupts.HANDLERS if is_main else _core.Interrupts.NONE
 
 
-class Client:
-    """A connection to a server. Make one with `lossd.connect`."""
+def _setting(name: str, given: object = None) -> str:
+    if given is None:
+        return os.environ.get(f"LOSSD_{name.upper()}", "").strip()
+    text = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if not isinstance(text, str):
+        raise InvalidArgumentError(f"{name}: got {type(given).__name__}, want text")
+    return text
 
-    def __init__(self, address: str, timeout: float = 600.0) -> None:
+
+def _current_gpu(start: bool) -> int:
+    """Its index, or -1. Starting CUDA early would take memory on the wrong GPU, and spoil forks."""
+    if not start and "torch" not in sys.modules:
+        return -1
+    import torch
+
+    usable = torch.cuda.is_available() if start else torch.cuda.is_initialized()
+    return torch.cuda.current_device() if usable else -1
+
+
+class Traffic(NamedTuple):
+    """Bytes of tensors, over any transport."""
+
+    sent: int
+    received: int
+
+
+class Client:
+    """A connection to a server. Make one with `lossd.connect`, which describes the arguments."""
+
+    def __init__(
+        self,
+        address: str,
+        timeout: float = 600.0,
+        *,
+        token: str | None = None,
+        transport: str | None = None,
+        run: str | None = None,
+        tls_ca: Path | None = None,
+        tls_cert: Path | None = None,
+        tls_key: Path | None = None,
+        connections: int = 8,
+    ) -> None:
         if not isinstance(address, str):
             raise InvalidArgumentError(f"address: got {address!r}, want HOST:PORT or unix:PATH")
         if not timeout > 0:
             raise InvalidArgumentError(f"timeout: got {timeout}, want seconds above 0")
         self.address = address
-        self._executor: _core.Executor | None = _core.connect(address, timeout, interrupts())
+        transport = _setting("transport", transport) or "auto"
+        self._device = _current_gpu(start=transport == "cuda_ipc")  # of the latest call
+        self._connected: _core.Client | None = _core.connect(
+            address,
+            timeout,
+            transport,
+            connections,
+            _setting("token", token),
+            _setting("run", run),
+            (
+                _setting("tls_ca", tls_ca),
+                _setting("tls_cert", tls_cert),
+                _setting("tls_key", tls_key),
+            ),
+            (self._device, 0, None),
+            interrupts(),
+        )
+
+    @property
+    def _open(self) -> _core.Client:
+        if self._connected is None:
+            raise InvalidArgumentError(
+                f"client: got a closed one of {self.address}, want an open one"
+            )
+        return self._connected
+
+    @property
+    def transport(self) -> str:
+        """How tensors on the device of the latest call travel: "cuda_ipc", "shm" or "grpc"."""
+        return self._open.transport((self._device, 0, None), interrupts())
+
+    @property
+    def traffic(self) -> Traffic:
+        """Since the client connected."""
+        return Traffic(*self._open.traffic())
 
     def status(self) -> dict[str, Any]:
         """The fields of `StatusResponse` in service.proto."""
-        return _core.status(self.address)
+        return self._open.status(interrupts())
+
+    def put_head(
+        self,
+        name: str,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+    ) -> Head:
+        """Copies a head to the server, where it stays until it is dropped or replaced."""
+        from lossd.torch import _tensors
+
+        tensors = {"weight": _tensors.dense(_tensors.check("weight", weight))}
+        if bias is not None:
+            tensors["bias"] = _tensors.dense(_tensors.check("bias", bias).to(weight.device))
+        handle = self._open.put_head(
+            _setting("name", name),
+            _tensors.borrow(tensors),
+            logit_scale,
+            softcap,
+            _tensors.where(weight.device),
+            interrupts(),
+        )
+        return Head(self, handle)
+
+    def head(self, name: str) -> Head:
+        """The head that was put or loaded under this name."""
+        return Head(self, self._open.find_head(_setting("name", name), interrupts()))
+
+    def heads(self) -> list[Head]:
+        """All the named heads that this client can use."""
+        return [Head(self, handle) for handle in self._open.list_heads(interrupts())]
+
+    def drop_head(self, name: str | Head) -> None:
+        """Frees a named head. Steps that wait for their backward pass keep it until then."""
+        text = name.name if isinstance(name, Head) else _setting("name", name)
+        self._open.drop_head(text, interrupts())
+
+    def accumulate(self, weight: Tensor) -> contextlib.AbstractContextManager[None]:
+        """Keeps the head's gradient on the server for the micro-batches in the block.
+
+        Wrap the same ones as DDP's `no_sync`. The first backward pass after the block returns the
+        whole sum, its own gradient included.
+        """
+        from lossd.torch import _sums
+
+        return _sums.accumulate(self._open, weight)
 
     def close(self) -> None:
         """Stops being the default. Steps that still wait for their backward pass can finish."""
-        self._executor = None
+        connected, self._connected = self._connected, None
+        if connected is not None and "lossd.torch" in sys.modules:
+            from lossd.torch import _sums
+
+            _sums.abandon(connected)
 
     def __enter__(self) -> Client:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, *exception: object) -> None:
+        with contextlib.suppress(*([Error] if kind else [])):  # It would hide the cause.
+            self.close()
 
     def __repr__(self) -> str:
-        return f"<lossd.Client {self.address}{'' if self._executor else ', closed'}>"
+        return f"<lossd.Client {self.address}{'' if self._connected else ', closed'}>"
 
 
-def connect(address: str | None = None, *, timeout: float = 600.0) -> Client:
+def connect(
+    address: str | None = None,
+    *,
+    timeout: float = 600.0,
+    token: str | None = None,
+    transport: str | None = None,
+    run: str | None = None,
+    tls_ca: Path | None = None,
+    tls_cert: Path | None = None,
+    tls_key: Path | None = None,
+    connections: int = 8,
+) -> Client:
     """Connects to a server, which computes this process's losses from now on.
 
-    `address` is HOST:PORT or unix:PATH, and defaults to LOSSD_ADDRESS, then to 127.0.0.1:50051.
-    `timeout` limits each forward or backward pass, in seconds.
+    An argument that is None comes from the environment: LOSSD_ADDRESS, LOSSD_TOKEN and so on.
+
+    Args:
+        address: HOST:PORT or unix:PATH. By default 127.0.0.1:50051.
+        timeout: the limit of each forward or backward pass, in seconds.
+        token: one of the server's `--token-file`.
+        transport: "auto", or "cuda_ipc", "shm" or "grpc", which must then work.
+        run: the label of this trainer's metrics.
+        tls_ca: turns TLS on. The PEM file of whoever signed the server's certificate.
+        tls_cert: with `tls_key`, the client's own, for a server that wants one.
+        connections: the most that one large transfer uses over gRPC.
     """
     global _default
-    _default = Client(address or os.environ.get("LOSSD_ADDRESS") or DEFAULT_ADDRESS, timeout)
+    _default = Client(
+        address or _setting("address") or DEFAULT_ADDRESS,
+        timeout,
+        token=token,
+        transport=transport,
+        run=run,
+        tls_ca=tls_ca,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        connections=connections,
+    )
     return _default
 
 
 @functools.lru_cache(maxsize=1)
-def _from_environment(address: str, workspace: str) -> _core.Executor:
-    if address:
-        return _core.connect(address, 600.0, interrupts())
+def _from_environment(address: str, *settings: str) -> Client:
+    return Client(address)
+
+
+@functools.lru_cache(maxsize=1)
+def _engine(workspace: str) -> _core.Executor:
     size = _core.parse_size("LOSSD_WORKSPACE", workspace) if workspace else _core.default_workspace
     return _core.engine(size)
 
 
-def executor() -> _core.Executor:
-    """The last client that connected if it is open, else LOSSD_ADDRESS, else this process."""
-    if _default is not None and _default._executor is not None:
-        return _default._executor
-    return _from_environment(
-        os.environ.get("LOSSD_ADDRESS", ""), os.environ.get("LOSSD_WORKSPACE", "")
-    )
+def remote() -> bool:
+    """Whether losses go to a server."""
+    return (_default is not None and _default._connected is not None) or bool(_setting("address"))
+
+
+def _current() -> Client:
+    """The last client that connected if it is open, else that of LOSSD_ADDRESS."""
+    if _default is not None and _default._connected is not None:
+        return _default
+    return _from_environment(_setting("address"), *map(_setting, _SETTINGS))
+
+
+def executor(device: int = -1, client: Client | None = None) -> _core.Executor:
+    """For tensors on this GPU: `client`, else the current one, else this process."""
+    if client is None and not remote():
+        return _engine(_setting("workspace"))
+    client = client or _current()
+    client._device = device
+    return client._open
+
+
+def report(
+    *, tokens: int | Tensor, examples: int | None = None, **means: float | Tensor | None
+) -> None:
+    """Adds a step that the trainer computed itself to the server's training metrics.
+
+    The keywords are averages over the step's live `tokens`, or over its `examples` if it has pairs:
+    loss, kl, entropy, clip_ratio, clip_ratio_low, clip_ratio_high, margin and accuracy. In process
+    it does nothing. A server that cannot be reached gives a warning, not an error.
+    """
+    if not remote():
+        return
+    values = {name: _number(name, value) for name, value in means.items() if value is not None}
+    training = {"tokens": round(_number("tokens", tokens)), "examples": examples, "means": values}
+    try:
+        _current()._open.report(training, interrupts())
+    except InvalidArgumentError:
+        raise
+    except Error as error:
+        warnings.warn(f"lossd.report was lost: {error.code}", LossdWarning, stacklevel=2)
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        return float(value.detach() if hasattr(value, "detach") else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise InvalidArgumentError(f"{name}: got {value!r:.80}, want one number") from None

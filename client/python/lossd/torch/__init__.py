@@ -1,5 +1,6 @@
 """The losses, as PyTorch modules and functions."""
 
+from lossd.torch.background import Pending, submit
 from lossd.torch.cross_entropy import (
     CrossEntropyLoss,
     CrossEntropyOutput,
@@ -39,10 +40,12 @@ __all__ = [
     "FusedLinearSimPOLoss",
     "KLDIVLoss",
     "Logprobs",
+    "Pending",
     "Report",
     "TVDLoss",
     "Trace",
     "divergence",
     "execution",
     "logprobs",
+    "submit",
 ]

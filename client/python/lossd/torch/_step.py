@@ -12,7 +12,8 @@ from torch import Tensor
 
 from lossd import _core, client
 from lossd.errors import InvalidArgumentError
-from lossd.torch import _tensors, tracing
+from lossd.head import Head
+from lossd.torch import _sums, _tensors, tracing
 from lossd.torch._compiler import uncompiled
 
 
@@ -33,6 +34,9 @@ class _Call:
     differentiable: Sequence[str]
     trace: tracing.Trace | None
     interrupts: _core.Interrupts
+    heads: dict[str, Head]
+    weight: Tensor | None = None  # the trained head, if it is a parameter
+    in_block: bool = False  # the step began inside that weight's `accumulate`
     gradients: dict[str, int] = dataclasses.field(default_factory=dict)
     outputs: list[str] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
@@ -42,12 +46,20 @@ class _Call:
 
     def forward(self, inputs: Mapping[str, Tensor]) -> tuple[list[Tensor], _core.Step | None]:
         dense = self.dense(inputs)
-        outputs, report, self.warnings, step = client.executor().forward(
+        borrowed = _tensors.borrow(dense)
+        owner = None
+        for name, head in self.heads.items():
+            borrowed[name] = head._handle, _tensors.DTYPE_NUMBERS[self.casts.get(name, head.dtype)]
+            if owner is not None and head.client is not owner:
+                raise InvalidArgumentError(f"{name}: got a head of another client, want one client")
+            owner = head.client
+        where = _tensors.where(self.device)
+        outputs, report, self.warnings, step = client.executor(where[0], owner).forward(
             self.loss,
             self.trace.overrides if self.trace else {},
-            _tensors.borrow(dense),
+            borrowed,
             self.gradients,
-            _tensors.where(self.device),
+            where,
             self.interrupts,
         )
         if self.trace:
@@ -66,19 +78,26 @@ class _Call:
             and signal.getsignal(signal.SIGINT) is signal.default_int_handler
         ):
             interrupts = _core.Interrupts.SIGINT
-        gradients, report = step.backward(
-            _tensors.borrow(dense),
-            _tensors.borrow(flowing),
-            _tensors.where(self.device),
-            interrupts,
-        )
+        where = _tensors.where(self.device)
+        arguments = _tensors.borrow(dense), _tensors.borrow(flowing), where, interrupts
+
+        total = _sums.find(self.weight)
+        if total is not None and not total.reaches_grad():
+            total = None
+        adding = total is not None and self.in_block and total.blocks > 0
+        if total is not None and (adding or total.core.terms()):
+            collect = None if adding else _tensors.DTYPE_NUMBERS[total.weight.dtype]
+            exported, report = total.core.backward(step, self.trained.weight, collect, *arguments)
+            total.tidy()
+        else:
+            exported, report = step.backward(*arguments)
         if self.trace:
             self.trace.backward.append(tracing.Report(**report))
-        return {name: _tensors.adopt(value, self.device) for name, value in gradients.items()}
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+        gradients = {name: _tensors.adopt(value, self.device) for name, value in exported.items()}
+        if adding and total is not None and total.weight.grad is None:
+            # Without a `.grad` to watch, `zero_grad` would go unnoticed.
+            gradients[self.trained.weight] = torch.zeros_like(total.weight)
+        return gradients
 
 
 class _Function(torch.autograd.Function):
@@ -91,7 +110,7 @@ class _Function(torch.autograd.Function):
         # Constants are rarely read again, so a change to one must not fail every backward pass.
         ctx.saved_names = [n for n in needed if n in call.trained and not needed[n].is_inference()]
         ctx.save_for_backward(*(needed.pop(name) for name in ctx.saved_names))
-        ctx.constants = {name: (value, _version(value)) for name, value in needed.items()}
+        ctx.constants = {name: (value, _tensors.version(value)) for name, value in needed.items()}
         ctx.call, ctx.names, ctx.step = call, names, step
         ctx.set_materialize_grads(False)
         named = zip(call.outputs, outputs, strict=True)
@@ -107,7 +126,9 @@ class _Function(torch.autograd.Function):
             raise InvalidArgumentError("create_graph: got True, but lossd has no second derivative")
         call: _Call = ctx.call
         saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
-        saved |= {n: value for n, (value, was) in ctx.constants.items() if _version(value) == was}
+        saved |= {
+            n: value for n, (value, was) in ctx.constants.items() if _tensors.version(value) == was
+        }
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.constants = {}
         inputs = {name: value for name, value in saved.items() if _tensors.has_memory(value)}
@@ -121,13 +142,14 @@ class _Function(torch.autograd.Function):
         return None, None, *(gradients.get(name) for name in ctx.names)
 
 
-def _casts(models: Sequence[Model], inputs: Mapping[str, Tensor]) -> dict[str, torch.dtype]:
+def _casts(models: Sequence[Model], inputs: Mapping[str, Tensor | Head]) -> dict[str, torch.dtype]:
     """A product runs in the autocast type if autocast is on, else in the hidden states' type."""
     casts = {}
     for model in models:
         if model.hidden not in inputs or model.weight not in inputs:
             continue
         hidden, weight = inputs[model.hidden], inputs[model.weight]
+        assert isinstance(hidden, Tensor)
         if hidden.dtype in _tensors.COMPUTE_DTYPES and weight.dtype in _tensors.COMPUTE_DTYPES:
             kind = hidden.device.type
             dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
@@ -151,15 +173,23 @@ def run(
         differentiable: the outputs that have a gradient.
     """
     trained = models[0]
+    heads = {m.weight: head for m in models if isinstance(head := given.get(m.weight), Head)}
     inputs = {
         name: _tensors.check(name, value)
         for name, value in given.items()
-        if value is not None or name == trained.hidden
+        if (value is not None or name == trained.hidden) and name not in heads
     }
-    casts = _casts(models, inputs)
+    casts = _casts(models, {**inputs, **heads})
     device = inputs[trained.hidden].device
     call = _Call(
-        loss, trained, device, casts, differentiable, tracing.current.get(), client.interrupts()
+        loss,
+        trained,
+        device,
+        casts,
+        differentiable,
+        tracing.current.get(),
+        client.interrupts(),
+        heads,
     )
     if torch.is_grad_enabled() and differentiable:
         for name in trained:
@@ -167,6 +197,12 @@ def run(
                 own = inputs[name].dtype
                 dtype = own if casts.get(name, own) == own else torch.float32
                 call.gradients[name] = _tensors.DTYPE_NUMBERS[dtype]
+    if trained.weight in call.gradients and inputs[trained.weight].is_leaf:
+        call.weight = inputs[trained.weight]
+        if (total := _sums.find(call.weight)) is not None:
+            call.gradients[trained.weight] = _tensors.DTYPE_NUMBERS[torch.float32]
+            call.in_block = total.blocks > 0
+            total.steps += 1
 
     if call.gradients:
         values = (

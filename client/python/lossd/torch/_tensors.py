@@ -9,6 +9,9 @@ from torch import Tensor
 
 from lossd import _core
 from lossd.errors import InvalidArgumentError
+from lossd.head import Head
+
+Weight = Tensor | Head
 
 COMPUTE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # In the order of DType in tensor.proto, which counts from 1.
@@ -28,6 +31,10 @@ DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES, 1)}
 def has_memory(tensor: Tensor) -> bool:
     """False after FSDP has freed a parameter's storage, which leaves its shape as it was."""
     return tensor.numel() == 0 or tensor.untyped_storage().nbytes() > 0
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def check(name: str, value: object) -> Tensor:

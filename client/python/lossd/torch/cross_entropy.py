@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lossd.torch._module import LossModule
+from lossd.torch._tensors import Weight
 
 
 @dataclasses.dataclass
@@ -58,7 +59,7 @@ class FusedLinearCrossEntropyLoss(LossModule):
 
     def forward(
         self,
-        lin_weight: Tensor,
+        lin_weight: Weight,
         _input: Tensor,
         target: Tensor,
         bias: Tensor | None = None,

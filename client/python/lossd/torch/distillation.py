@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lossd.torch._module import LossModule
 from lossd.torch._step import Model
+from lossd.torch._tensors import Weight
 
 _MODELS = (
     Model("student_input", "student_weight", "student_bias"),
@@ -43,9 +44,9 @@ class _SoftAndHardLoss(LossModule):
     def forward(
         self,
         student_input: Tensor,
-        student_weight: Tensor,
+        student_weight: Weight,
         teacher_input: Tensor,
-        teacher_weight: Tensor,
+        teacher_weight: Weight,
         true_labels: Tensor,
         student_bias: Tensor | None = None,
         teacher_bias: Tensor | None = None,
@@ -95,9 +96,9 @@ class FusedLinearJSD(LossModule):
     def forward(
         self,
         student_input: Tensor,
-        student_weight: Tensor,
+        student_weight: Weight,
         teacher_input: Tensor,
-        teacher_weight: Tensor,
+        teacher_weight: Weight,
         shift_labels: Tensor | None = None,
     ) -> Tensor:
         return self._run(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lossd.torch import _tensors
 from lossd.torch._module import LossModule, as_tensor
+from lossd.torch._tensors import Weight
 
 
 def _items_per_process(total: Tensor | None, mask: Tensor, hidden: Tensor) -> Tensor | None:
@@ -72,7 +73,7 @@ class FusedLinearGRPOLoss(LossModule):
     def forward(
         self,
         _input: Tensor,
-        lin_weight: Tensor,
+        lin_weight: Weight,
         selected_token_ids: Tensor,
         attention_mask: Tensor,
         advantages: Tensor,
@@ -80,7 +81,7 @@ class FusedLinearGRPOLoss(LossModule):
         ref_per_token_logps: Tensor | None = None,
         old_per_token_logps: Tensor | None = None,
         ref_input: Tensor | None = None,
-        ref_weight: Tensor | None = None,
+        ref_weight: Weight | None = None,
         ref_bias: Tensor | None = None,
         vllm_is_ratio: Tensor | None = None,
         num_items_in_batch: Tensor | float | None = None,

@@ -11,6 +11,7 @@ from torch import Tensor
 from lossd.errors import InvalidArgumentError
 from lossd.torch import _step
 from lossd.torch._step import Model
+from lossd.torch._tensors import Weight
 
 
 @dataclasses.dataclass
@@ -34,7 +35,7 @@ class Divergence(NamedTuple):
 
 def logprobs(
     hidden: Tensor,
-    weight: Tensor,
+    weight: Weight,
     ids: Tensor,
     bias: Tensor | None = None,
     mask: Tensor | None = None,
@@ -69,9 +70,9 @@ def logprobs(
 
 def divergence(
     student_hidden: Tensor,
-    student_weight: Tensor,
+    student_weight: Weight,
     teacher_hidden: Tensor,
-    teacher_weight: Tensor,
+    teacher_weight: Weight,
     student_bias: Tensor | None = None,
     teacher_bias: Tensor | None = None,
     mask: Tensor | None = None,

@@ -9,6 +9,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from lossd.torch._module import LossModule, as_tensor
+from lossd.torch._tensors import Weight
 
 _PAIRED = (
     "chosen_logps",
@@ -69,12 +70,12 @@ class FusedLinearDPOLoss(LossModule):
 
     def forward(
         self,
-        lin_weight: Tensor,
+        lin_weight: Weight,
         _input: Tensor,
         target: Tensor,
         bias: Tensor | None = None,
         ref_input: Tensor | None = None,
-        ref_weight: Tensor | None = None,
+        ref_weight: Weight | None = None,
         ref_bias: Tensor | None = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         return _nest(
@@ -118,7 +119,7 @@ class FusedLinearCPOLoss(LossModule):
 
     def forward(
         self,
-        lin_weight: Tensor,
+        lin_weight: Weight,
         _input: Tensor,
         target: Tensor,
         bias: Tensor | None = None,
@@ -155,7 +156,7 @@ class FusedLinearSimPOLoss(LossModule):
 
     def forward(
         self,
-        lin_weight: Tensor,
+        lin_weight: Weight,
         _input: Tensor,
         target: Tensor,
         bias: Tensor | None = None,
@@ -182,7 +183,7 @@ class FusedLinearORPOLoss(LossModule):
 
     def forward(
         self,
-        lin_weight: Tensor,
+        lin_weight: Weight,
         _input: Tensor,
         target: Tensor,
         bias: Tensor | None = None,
@@ -224,12 +225,12 @@ class FusedLinearKTOLoss(LossModule):
     def forward(
         self,
         _input: Tensor,
-        lin_weight: Tensor,
+        lin_weight: Weight,
         target: Tensor,
         bias: Tensor | None = None,
         preference_labels: Tensor | None = None,
         ref_input: Tensor | None = None,
-        ref_weight: Tensor | None = None,
+        ref_weight: Weight | None = None,
         ref_bias: Tensor | None = None,
         kl: Tensor | float | None = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:

@@ -20,6 +20,7 @@ class Report:
     rows: int
     chunks: int
     workspace_bytes: int
+    stages: dict[str, float] | None = dataclasses.field(default=None, compare=False)
 
 
 @dataclasses.dataclass

@@ -1,0 +1,106 @@
+#include "client/cpp/session.h"
+
+#include <random>
+#include <thread>
+
+namespace lossd {
+namespace {
+
+constexpr int kMostLosses = 5;
+// A server that is busy for longer than this is probably waiting for the caller itself.
+constexpr Seconds kLongestOverload(60);
+constexpr Seconds kLongestPause(0.25);
+constexpr size_t kMostAddresses = 64;
+
+// Sleeps for a random part of `pause`, so that ranks do not come back together, and doubles it.
+void BackOff(Seconds& pause, const Context& context) {
+  std::random_device random;
+  const auto end =
+      std::chrono::steady_clock::now() + pause * std::uniform_real_distribution<>(0.5, 1)(random);
+  while (std::chrono::steady_clock::now() < end) {
+    context.CheckInterrupt();
+    std::this_thread::sleep_for(std::min(pause / 2, Seconds(0.02)));
+  }
+  pause = std::min(2 * pause, kLongestPause);
+}
+
+ClientOptions Checked(ClientOptions options) {
+  if (options.connections < 1 || options.connections > 64) {
+    Refuse("connections: got {}, want 1 to 64", options.connections);
+  }
+  return options;
+}
+
+}  // namespace
+
+Session::Session(std::string address, ClientOptions options, const Context& context)
+    : address_(std::move(address)),
+      options_(Checked(std::move(options))),
+      first_device_(context.placement.device) {
+  const Patience patience(Seconds(options_.connect_seconds), context);
+  connection_ = Connection::Open(address_, options_, patience);
+  // Starting a GPU can take longer than connecting may.
+  connection_->regions().TransportFor(first_device_, PatienceFor(context));
+}
+
+std::shared_ptr<Connection> Session::connection() const {
+  RefuseIfForked();
+  const std::lock_guard lock(mutex_);
+  return connection_;
+}
+
+std::shared_ptr<Connection> Session::Connected(const Patience& patience) {
+  const Patience waiting = patience.AtMost(Seconds(options_.reconnect_seconds));
+  for (Seconds pause(0.02);; BackOff(pause, patience.context)) {
+    if (std::shared_ptr<Connection> current = connection()) return current;
+    try {
+      auto opened =
+          Connection::Open(address_, options_, patience.AtMost(Seconds(options_.connect_seconds)));
+      const std::lock_guard lock(mutex_);
+      if (!connection_) connection_ = opened;
+      return connection_;
+    } catch (const Error& error) {
+      const bool in_time = std::chrono::system_clock::now() + 2 * pause < waiting.deadline;
+      if (error.code() != Code::kUnavailable || !in_time) throw;
+    }
+  }
+}
+
+void Session::Retrying(const Patience& patience, const Attempt& attempt) {
+  std::optional<Patience> overload;
+  Seconds pause(0.002);
+  for (int losses = 0;;) {
+    const std::shared_ptr<Connection> connection = Connected(patience);
+    try {
+      return attempt(connection);
+    } catch (const Error& error) {
+      if (error.overloaded()) {
+        if (!overload) overload = patience.AtMost(kLongestOverload);
+        BackOff(pause, patience.context);
+        if (overload->over()) throw;
+        continue;
+      }
+      const bool missing = error.code() == Code::kNotFound;
+      if (missing && (error.about("named_head") || error.about("accumulator"))) throw;
+      if (!missing && error.code() != Code::kUnavailable) throw;
+      connection->ForgetCached();
+      if (const std::lock_guard lock(mutex_);
+          connection_ == connection && (!missing || error.about("lease"))) {
+        connection_.reset();
+      }
+      if (++losses == kMostLosses) throw;
+    }
+  }
+}
+
+Device Session::MovingDevice(Device tensors) const {
+  return tensors.is_cpu() && options_.transport == Transport::kCudaIpc ? first_device_ : tensors;
+}
+
+std::string Session::Exchange(const void* address, const std::string& id) {
+  const std::lock_guard lock(mutex_);
+  if (last_ids_.size() > kMostAddresses) last_ids_.clear();
+  return std::exchange(last_ids_[address], id);
+}
+
+}  // namespace lossd

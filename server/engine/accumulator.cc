@@ -1,0 +1,38 @@
+#include "server/engine/accumulator.h"
+
+#include "kernels/fail.h"
+
+namespace lossd {
+
+void Accumulator::RequireSameShape(const Tensor& gradient) const {
+  if (gradient.packed_rows) Refuse("accumulation.input: got packed rows, want a whole tensor");
+  if (terms_ > 0 && gradient.shape != sum_.shape) {
+    Refuse("accumulation.input: got a gradient of {}, want {} as in the sum",
+           Describe(gradient.shape), Describe(sum_.shape));
+  }
+}
+
+void Accumulator::Add(Backend& backend, Tensor gradient) {
+  RequireSameShape(gradient);
+  if (terms_ > 0) {
+    const Matrix sum = sum_.matrix();
+    backend.Run(CombineRows{sum.rows, sum, nullptr, {sum}, {gradient.matrix()}});
+  } else {
+    sum_ =
+        gradient.dtype == DType::kF32 ? std::move(gradient) : Total(backend, gradient, DType::kF32);
+  }
+  ++terms_;
+}
+
+Tensor Accumulator::Total(Backend& backend, const Tensor& last, DType dtype) const {
+  RequireSameShape(last);
+  Tensor total = Allocated(backend, {dtype, last.shape});
+  backend.Run(CombineRows{total.rows(),
+                          total.matrix(),
+                          nullptr,
+                          {last.matrix()},
+                          terms_ > 0 ? Term{sum_.matrix()} : Term{}});
+  return total;
+}
+
+}  // namespace lossd

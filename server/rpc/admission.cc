@@ -1,0 +1,94 @@
+#include "server/rpc/admission.h"
+
+#include "kernels/fail.h"
+#include "server/engine/size.h"
+#include "server/losses/registry.h"
+
+namespace lossd {
+namespace {
+
+void AtMost(const char* flag, int64_t limit, const std::string& name, const char* what,
+            int64_t got) {
+  if (got <= limit) return;
+  Fail(Code::kResourceExhausted, "{}: {} has {} {}, above this server's limit of {}", flag, name,
+       got, what, limit);
+}
+
+}  // namespace
+
+Admission::Admission(Limits limits, int64_t device_bytes) : limits_(limits) {
+  if (limits_.request_bytes == 0) limits_.request_bytes = device_bytes / 2;
+  if (limits_.tenant_bytes == 0) limits_.tenant_bytes = device_bytes / 4 * 3;
+}
+
+void Admission::CheckHead(const std::string& name, const Tensor& weight) const {
+  AtMost("--max-vocab", limits_.vocab, name, "rows", weight.rows());
+  AtMost("--max-hidden", limits_.hidden, name, "columns", weight.cols());
+}
+
+void Admission::CheckInputs(const TensorMap& inputs) const {
+  bool has_head = false;
+  for (const auto& [name, tensor] : inputs) {
+    if (!IsHeadInput(name, tensor.shape)) continue;
+    CheckHead(name, tensor);
+    has_head = true;
+  }
+  // Whatever else is a matrix must have the positions of the hidden states, or of the logits.
+  for (const auto& [name, tensor] : inputs) {
+    if (tensor.shape.size() < 2 || IsHeadInput(name, tensor.shape)) continue;
+    const int64_t positions = Elements(std::span(tensor.shape).first(tensor.shape.size() - 1));
+    AtMost("--max-tokens", limits_.tokens, name, "positions", positions);
+    // Sequences without positions still cost a number each.
+    AtMost("--max-tokens", limits_.tokens, name, "sequences", tensor.shape[0]);
+    if (!has_head) AtMost("--max-vocab", limits_.vocab, name, "columns", tensor.cols());
+  }
+}
+
+Charge Admission::Take(Tenant tenant, Count Counts::*which, int64_t amount, int64_t limit) {
+  const std::lock_guard lock(mutex_);
+  const Count count = counts_[tenant].*which;
+  if (*count + amount > limit) return nullptr;
+  *count += amount;
+  return {count.get(), [count, amount](void* /*count*/) { *count -= amount; }};
+}
+
+Charge Admission::Bytes(Tenant tenant, int64_t bytes) {
+  for (const auto& [flag, limit] : {std::pair("--max-request-size", limits_.request_bytes),
+                                    std::pair("--max-tenant-size", limits_.tenant_bytes)}) {
+    if (bytes <= limit) continue;
+    Fail(Code::kResourceExhausted, "{}: the request has {}, above this server's limit of {}", flag,
+         FormatSize(bytes), FormatSize(limit));
+  }
+  if (const std::lock_guard lock(mutex_);
+      *counts_[tenant].lasting_bytes + bytes > limits_.tenant_bytes) {
+    Fail(Code::kResourceExhausted,
+         "--max-tenant-size: {} more, beside {} of named heads, sums and shared memory, is above "
+         "this server's limit of {}",
+         FormatSize(bytes), FormatSize(*counts_[tenant].lasting_bytes),
+         FormatSize(limits_.tenant_bytes));
+  }
+  if (Charge charge = Take(tenant, &Counts::bytes, bytes, limits_.tenant_bytes)) return charge;
+  Fail(Code::kResourceExhausted,
+       "overloaded: with {} more, your heads, steps and calls would pass --max-tenant-size, {}",
+       FormatSize(bytes), FormatSize(limits_.tenant_bytes));
+}
+
+Charge Admission::LastingBytes(Tenant tenant, int64_t bytes) {
+  Charge all = Bytes(tenant, bytes);
+  return std::make_shared<std::pair<Charge, Charge>>(
+      std::move(all), Take(tenant, &Counts::lasting_bytes, bytes, INT64_MAX));
+}
+
+Charge Admission::Call(Tenant tenant) {
+  if (Charge charge = Take(tenant, &Counts::calls, 1, limits_.queue)) return charge;
+  Fail(Code::kResourceExhausted, "overloaded: you have {} calls under way, which is --max-queue",
+       limits_.queue);
+}
+
+Charge Admission::Lease(Tenant tenant) {
+  if (Charge charge = Take(tenant, &Counts::leases, 1, limits_.leases)) return charge;
+  Fail(Code::kResourceExhausted, "--max-leases: the limit of {} connected clients is reached",
+       limits_.leases);
+}
+
+}  // namespace lossd

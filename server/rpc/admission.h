@@ -1,0 +1,61 @@
+// The server's limits. Each refusal names its flag, and comes before anything is allocated.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "server/engine/heads.h"
+
+namespace lossd {
+
+struct Limits {
+  int64_t tokens = int64_t{1} << 24;  // positions in a request, masked ones included
+  int64_t hidden = 65'536;
+  int64_t vocab = int64_t{1} << 22;
+  int64_t request_bytes = 0;  // 0: half the device's memory
+  int64_t tenant_bytes = 0;   // 0: three quarters of it
+  int64_t heads = 64;         // named ones, of a tenant
+  int64_t leases = 1024;      // of a tenant
+  int64_t steps = 1024;       // open ones, of a lease
+  int64_t queue = 256;        // a tenant's calls that are being received or wait for the device
+};
+
+// Counts against a limit until it is dropped.
+using Charge = std::shared_ptr<void>;
+
+// Thread-safe.
+class Admission {
+ public:
+  Admission(Limits limits, int64_t device_bytes);
+
+  const Limits& limits() const { return limits_; }
+
+  // Tensors need no memory for these.
+  void CheckHead(const std::string& name, const Tensor& weight) const;
+  void CheckInputs(const TensorMap& inputs) const;
+
+  // For memory that goes when its call or step ends, and for that of a named head, a region or a
+  // sum. Only the first kind is worth waiting for.
+  Charge Bytes(Tenant tenant, int64_t bytes);
+  Charge LastingBytes(Tenant tenant, int64_t bytes);
+  Charge Call(Tenant tenant);
+  Charge Lease(Tenant tenant);
+
+ private:
+  using Count = std::shared_ptr<std::atomic<int64_t>>;
+  struct Counts {
+    Count bytes = std::make_shared<std::atomic<int64_t>>();
+    Count lasting_bytes = std::make_shared<std::atomic<int64_t>>();  // part of `bytes`
+    Count calls = std::make_shared<std::atomic<int64_t>>();
+    Count leases = std::make_shared<std::atomic<int64_t>>();
+  };
+
+  // Null if it would pass the limit.
+  Charge Take(Tenant tenant, Count Counts::*which, int64_t amount, int64_t limit);
+
+  Limits limits_;
+  std::mutex mutex_;
+  std::map<Tenant, Counts> counts_;  // guarded by mutex_
+};
+
+}  // namespace lossd

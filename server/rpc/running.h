@@ -1,0 +1,26 @@
+// A call's Forward and Backward on its worker.
+#pragma once
+
+#include "server/rpc/call.h"
+#include "server/rpc/worker.h"
+
+namespace lossd {
+
+// Throws out of an early Forward whose rows are late while other calls wait.
+struct Starved : std::exception {};
+
+// Both return when the work has been enqueued on the device.
+
+// With `arriving`, scores the rows as they land, and may throw Starved.
+Worker::Running RunForward(ServerCall& call, OpenStep& open, bool piecewise,
+                           const wire::Incoming* arriving, Result& result);
+
+// `then` runs on the worker's stream too.
+Worker::Running RunBackward(ServerCall& call, OpenStep& open, const TensorMap& upstream,
+                            bool piecewise, Gradients& gradients,
+                            const std::function<void(Backend&)>& then = nullptr);
+
+// Whether it fits `workspace_bytes` under any plan that it may be given.
+bool IsSmall(const Request& request, int64_t workspace_bytes);
+
+}  // namespace lossd

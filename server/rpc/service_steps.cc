@@ -1,0 +1,285 @@
+// Forward, Backward and Compute.
+
+#include "server/losses/registry.h"
+#include "server/rpc/running.h"
+#include "server/rpc/service.h"
+#include "server/rpc/summing.h"
+
+namespace lossd {
+namespace {
+
+template <class Message>
+void FillReport(const Result& result, Message& message) {
+  *message.mutable_report() = result.report;
+  message.mutable_warnings()->Assign(result.warnings.begin(), result.warnings.end());
+}
+
+template <class Response, class Request>
+void NameTransfer(ServerStream<Response, Request>& stream, const Reception& reception) {
+  if (reception.transfer() == 0) return;
+  Response response;
+  response.set_transfer(reception.transfer());
+  ServerCall::Write(stream, response);
+}
+
+template <class Response, class Request>
+void WriteStages(ServerStream<Response, Request>& stream, const ServerCall& call) {
+  Response response;
+  *response.mutable_stages() = call.stages();
+  // Goes out with the status.
+  stream.WriteLast(response, {});
+}
+
+TensorMap OnesForLoss(const Task& task) {
+  const auto loss = task.differentiable.find("loss");
+  if (loss == task.differentiable.end()) {
+    Refuse("upstream: got nothing, want a gradient for an output");
+  }
+  const std::vector<double> ones(Elements(loss->second), 1);
+  return {{"loss", HostTensor(DType::kF32, loss->second, ones)}};
+}
+
+void RequireInline(const wire::Tensors& tensors) {
+  for (const auto& [name, tensor] : tensors) {
+    if (tensor.streamed()) Refuse("{}.streamed: got true, want inline data in Compute", name);
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<OpenStep> Service::Admit(ServerCall& call, const v1::Call& message,
+                                         const lossd::Lease* lease, wire::Announced& announced) {
+  call.record.loss = NameOf(message.loss());
+  call.record.run = message.run();
+  auto open = std::make_shared<OpenStep>();
+  open->run = message.run();
+  open->repeat = message.repeat();
+  Request& request = open->request;
+  request = {.loss = message.loss(), .inputs = {}, .execution = message.execution()};
+  std::map<std::string, Tensor> to_convert;
+  for (const auto& [name, tensor] : message.inputs()) {
+    const bool has_bytes = tensor.has_data() || tensor.values_size() > 0 || tensor.streamed();
+    if (has_bytes || (!tensor.has_head() && !tensor.has_named_head())) {
+      announced[name] = &tensor;
+      request.inputs[name] = wire::LayoutOf(name, tensor);
+      continue;
+    }
+    const HeadPtr head = tensor.has_named_head() ? named_.Find(call.tenant, tensor.named_head())
+                                                 : cache_.Use(call.tenant, tensor.head(), lease);
+    if (!head) Fail(Code::kNotFound, "{}.head: got '{}', want a stored head", name, tensor.head());
+    if (tensor.has_head() && head->id != tensor.head()) {
+      Fail(Code::kFailedPrecondition, "{}: head '{}' has been replaced since this step's Forward",
+           name, tensor.named_head());
+    }
+    open->heads.push_back(head);
+    Tensor& input = request.inputs[name] = head->weight;
+    const auto dtype = static_cast<DType>(tensor.dtype());
+    if (!tensor.has_named_head() || !tensor.has_dtype() || dtype == input.dtype) continue;
+    to_convert[name] = input;
+    input.dtype = dtype;
+    CheckWeight(input);
+  }
+  for (const auto& [name, gradient] : message.gradients()) {
+    const bool own = !gradient.has_dtype() && request.inputs.contains(name);
+    request.gradients[name] =
+        own ? request.inputs[name].dtype : static_cast<DType>(gradient.dtype());
+  }
+
+  int64_t bytes = wire::DeclaredBytes(announced);
+  for (const auto& [name, weight] : to_convert) bytes += request.inputs[name].bytes();
+  admission_.CheckInputs(request.inputs);
+  open->charge = admission_.Bytes(call.tenant, bytes);
+  open->worker = IsSmall(request, express_.engine().workspace_bytes()) ? &express_ : &worker_;
+  for (const auto& [name, weight] : to_convert) {
+    Tensor& input = request.inputs[name] = Allocated(call.backend(), request.inputs[name]);
+    CopyRows(call.backend(), input.matrix(), weight.matrix());
+    call.backend().Synchronize();
+  }
+  return open;
+}
+
+void Service::NoteForward(ServerCall& call, OpenStep& open, const Result& result) {
+  if (!open.repeat) {
+    v1::Training training = result.loss->Observe(*result.scores);
+    training.set_evaluation(open.request.gradients.empty());
+    Observe(call.tenant, open.run, training);
+  }
+  const std::lock_guard lock(mutex_);
+  ++activity_[call.tenant].forwards;
+  activity_[call.tenant].tokens += call.record.tokens;
+}
+
+grpc::Status Service::Compute(Rpc* rpc, const v1::ComputeRequest* request,
+                              v1::ComputeResponse* response) {
+  return Handle("Compute", *rpc, [&](ServerCall& call) {
+    RefuseMalformed(*request);
+    RequireInline(request->call().inputs());
+    RequireInline(request->upstream());
+    const Charge slot = admission_.Call(call.tenant);
+    wire::Announced announced;
+    const auto open = Admit(call, request->call(), nullptr, announced);
+    const wire::Incoming inputs(announced, call.backend());
+    const wire::Incoming upstream(wire::AllOf(request->upstream()), call.backend());
+    for (const auto& [name, tensor] : inputs.tensors()) open->request.inputs[name] = tensor;
+    call.record.received_bytes = inputs.landed_bytes() + upstream.landed_bytes();
+    call.EndStage(&CallRecord::receive_seconds);
+
+    Result result;
+    Gradients gradients;
+    RunForward(call, *open, false, nullptr, result).Wait();
+    call.EndStage(&CallRecord::compute_seconds);
+    if (open->step) {
+      const TensorMap flowing =
+          request->upstream().empty() ? OnesForLoss(open->loss->task()) : upstream.tensors();
+      RunBackward(call, *open, flowing, false, gradients).Wait();
+      call.EndStage(&CallRecord::compute_seconds);
+    }
+    const auto fill = [&](const TensorMap& tensors, wire::Tensors& messages) {
+      for (const auto& [name, tensor] : tensors) {
+        call.record.sent_bytes +=
+            request->as_values() ? 8 * Elements(tensor.shape) : tensor.bytes();
+        if (call.record.sent_bytes > wire::kMaxMessageBytes) {
+          Fail(Code::kResourceExhausted,
+               "Compute: the reply would have over {} bytes; use Forward and Backward",
+               wire::kMaxMessageBytes);
+        }
+        wire::SetInline(tensor, call.backend(), messages[name], request->as_values());
+      }
+    };
+    fill(result.outputs, *response->mutable_outputs());
+    fill(gradients.tensors, *response->mutable_gradients());
+    FillReport(result, *response);
+    call.EndStage(&CallRecord::send_seconds);
+    *response->mutable_report()->mutable_stages() = call.stages();
+    NoteForward(call, *open, result);
+  });
+}
+
+grpc::Status Service::Forward(Rpc* rpc,
+                              ServerStream<v1::ForwardResponse, v1::ForwardRequest>* stream) {
+  return Handle("Forward", *rpc, [&](ServerCall& call) {
+    const auto begin = call.ReadBegin(*stream);
+    const auto lease = leases_.Find(call.tenant, begin.lease());
+    const Charge slot = admission_.Call(call.tenant);
+    if (!begin.call().gradients().empty() && lease->steps.size() >= admission_.limits().steps) {
+      Fail(Code::kResourceExhausted,
+           "--max-steps: {} steps wait for their Backward, which is the limit; is a list keeping "
+           "losses that still have their graphs?",
+           admission_.limits().steps);
+    }
+    wire::Announced announced;
+    const auto open = Admit(call, begin.call(), lease.get(), announced);
+    Delivery delivery(call, *lease, begin.route());
+    Reception reception(call, *lease, announced, begin.route());
+    for (const auto& [name, tensor] : reception.incoming().tensors()) {
+      open->request.inputs[name] = tensor;
+    }
+    NameTransfer(*stream, reception);
+
+    // Blocks of rows are the same whether or not they overlap the transfer, and so are the bits.
+    const bool piecewise = reception.transfer() != 0;
+    Result result;
+    std::optional<Worker::Running> running;
+    try {
+      call.EndStage(&CallRecord::receive_seconds);
+      if (piecewise) running.emplace(RunForward(call, *open, true, &reception.incoming(), result));
+    } catch (const Starved&) {
+      // It starts again once all is here.
+    }
+    reception.Finish(*stream);
+    if (!running) {
+      call.EndStage(&CallRecord::receive_seconds);
+      running.emplace(RunForward(call, *open, piecewise, nullptr, result));
+    }
+    running->Wait();
+    call.EndStage(&CallRecord::compute_seconds);
+
+    v1::ForwardResponse response;
+    v1::ForwardResponse::Result& reply = *response.mutable_result();
+    FillReport(result, reply);
+    for (const auto& [name, tensor] : open->request.inputs) {
+      if (tensor.head) (*reply.mutable_heads())[name] = tensor.head->id;
+    }
+    delivery.Add(result.outputs, *reply.mutable_outputs(), false, "");
+    if (const uint64_t transfer = delivery.Begin()) reply.set_transfer(transfer);
+    if (open->step && begin.step() != 0 && !lease->steps.Insert(begin.step(), open)) {
+      Refuse("step: got {}, want a number that is not in use", begin.step());
+    }
+    if (open->step) reply.set_step(begin.step() != 0 ? begin.step() : lease->steps.Add(open));
+    try {
+      ServerCall::Write(*stream, response);
+      delivery.Finish(*stream);
+      NoteForward(call, *open, result);
+      WriteStages(*stream, call);
+      call.CheckCancelled();  // Its release may have come before the step was here.
+    } catch (...) {
+      lease->steps.Take(reply.step());
+      throw;
+    }
+  });
+}
+
+grpc::Status Service::Backward(Rpc* rpc,
+                               ServerStream<v1::BackwardResponse, v1::BackwardRequest>* stream) {
+  return Handle("Backward", *rpc, [&](ServerCall& call) {
+    const auto begin = call.ReadBegin(*stream);
+    const auto lease = leases_.Find(call.tenant, begin.lease());
+    const std::shared_ptr<OpenStep> open = lease->steps.Take(begin.step());
+    if (!open) Fail(Code::kNotFound, "step: got {}, want one that is still open", begin.step());
+    call.record.loss = NameOf(open->request.loss);
+    call.record.run = open->run;
+    const wire::Announced announced = wire::AllOf(begin.upstream());
+    std::pair<Charge, Charge> charges;
+    std::optional<Summing> summing;
+    try {
+      const int64_t bytes = wire::DeclaredBytes(announced);
+      // Small ones are free, so that a tenant at its limit can always finish its steps.
+      charges = {admission_.Call(call.tenant),
+                 bytes > wire::kLanesFromBytes ? admission_.Bytes(call.tenant, bytes) : nullptr};
+      if (begin.has_accumulation())
+        summing.emplace(begin.accumulation(), *open, *lease, admission_);
+    } catch (const Error& error) {
+      if (error.overloaded()) lease->steps.Insert(begin.step(), open);
+      throw;
+    }
+    Delivery delivery(call, *lease, begin.route());
+    Reception reception(call, *lease, announced, begin.route());
+    NameTransfer(*stream, reception);
+    reception.Finish(*stream);
+    call.EndStage(&CallRecord::receive_seconds);
+
+    const std::string& hidden = open->loss->task().model.hidden;
+    int64_t bytes = 0;
+    for (const auto& [name, dtype] : open->request.gradients) {
+      if (!summing || name != begin.accumulation().input()) {
+        bytes += open->GradientBytes(name, dtype);
+      }
+    }
+    // A sum changes the gradient after its milestones.
+    const bool piecewise = delivery.ByLanes(bytes) && begin.accumulation().input() != hidden;
+    Gradients gradients;
+    Worker::Running running = RunBackward(call, *open, reception.incoming().tensors(), piecewise,
+                                          gradients, [&](Backend& backend) {
+                                            if (summing) summing->Apply(backend, gradients.tensors);
+                                          });
+    if (!piecewise) running.Wait();
+
+    v1::BackwardResponse response;
+    v1::BackwardResponse::Result& reply = *response.mutable_result();
+    *reply.mutable_report() = gradients.report;
+    delivery.Add(gradients.tensors, *reply.mutable_gradients(), piecewise || delivery.has_region(),
+                 hidden);
+    if (const uint64_t transfer = delivery.Begin()) reply.set_transfer(transfer);
+    ServerCall::Write(*stream, response);
+    for (const Milestone& milestone : gradients.milestones) {
+      milestone.marker->Wait();
+      delivery.Release(milestone.input, milestone.bytes);
+    }
+    running.Wait();
+    call.EndStage(&CallRecord::compute_seconds);
+    delivery.Finish(*stream);
+    WriteStages(*stream, call);
+  });
+}
+
+}  // namespace lossd
