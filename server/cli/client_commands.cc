@@ -21,7 +21,7 @@ struct Target {
 // The token has no flag, as other users can read a command line.
 std::shared_ptr<Target> AddTarget(CLI::App& command, const char* address_name) {
   auto target = std::make_shared<Target>();
-  if (const char* token = std::getenv("LOSSD_TOKEN")) target->options.token = token;
+  if (const char* token = std::getenv("LOSSD_TOKEN")) target->options.token = CLI::detail::trim_copy(token);
   command.add_option(address_name, target->address, "The server; LOSSD_TOKEN gives the token")
       ->envname("LOSSD_ADDRESS")
       ->capture_default_str();

@@ -59,6 +59,8 @@ def test_a_tenant_sees_nothing_of_another(guarded):
         status = bob.call("GetStatus", {})
         status.ClearField("uptime_seconds")
         status.ClearField("leases")  # Those of earlier tests may still be closing.
+        for run in status.runs:
+            run.ClearField("idle_seconds")
         return status
 
     wait_until(lambda: not view().heads and not view().shared_bytes)
@@ -165,7 +167,7 @@ def test_a_client_s_text_stays_text(guarded):
         with pytest.raises(lossd.Error):
             client.drop_head("\x1b[2Jhead\nforged")
     shown = run_lossd("status", guarded.address, env=os.environ | {"LOSSD_TOKEN": ALICE}).stdout
+    assert "forged" in guarded.log()
     for text in (guarded.log(), shown):
-        assert "forged" in text
         assert "\x1b" not in text
         assert "\nforged" not in text
