@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <thread>
 
@@ -26,12 +27,66 @@ std::string HeadLines(const Status& status) {
   for (const v1::Head& head : status.heads()) {
     const Tensor weight{static_cast<DType>(head.dtype()),
                         {head.shape().begin(), head.shape().end()}};
-    text += Printable(fmt::format("  {}  version {}  {} {}  {}", head.id(), head.version(),
-                                  NameOf(weight.dtype), Describe(weight.shape),
-                                  FormatSize(weight.bytes())));
-    text += "\n";
+    std::string line = fmt::format(
+        "  {}  version {}  {} {}  {}", head.has_name() ? head.name() : head.id(), head.version(),
+        NameOf(weight.dtype), Describe(weight.shape), FormatSize(weight.bytes()));
+    if (head.has_bias()) line += "  bias";
+    if (head.logit_scale() != 1) line += fmt::format("  scale {:g}", head.logit_scale());
+    if (head.softcap() != 0) line += fmt::format("  softcap {:g}", head.softcap());
+    if (!head.source().empty()) line += "  from " + head.source();
+    text += Printable(line) + "\n";
   }
   return text;
+}
+
+using Table = std::vector<std::vector<std::string>>;
+
+// The first column is aligned left, and the others right. One with no value at all is left out.
+std::string Aligned(const Table& table) {
+  std::vector<std::string> lines(table.size());
+  for (size_t column = 0; column < table[0].size(); ++column) {
+    const auto is_empty = [&](const auto& row) { return row[column].empty(); };
+    if (std::all_of(table.begin() + 1, table.end(), is_empty)) continue;
+    size_t width = 0;
+    for (const auto& row : table) width = std::max(width, row[column].size());
+    for (size_t row = 0; row < table.size(); ++row) {
+      lines[row] += Printable(fmt::format(fmt::runtime(column == 0 ? "  {:<{}}" : "  {:>{}}"),
+                                          is_empty(table[row]) ? "-" : table[row][column], width));
+    }
+  }
+  return fmt::format("{}\n", fmt::join(lines, "\n"));
+}
+
+std::string TokenRate(const v1::RunSummary& run, const Status& status, const Status* before) {
+  if (before == nullptr) return "";
+  const auto earlier = std::ranges::find(before->runs(), run.name(), &v1::RunSummary::name);
+  // A run may have expired and begun again.
+  const bool goes_on = earlier != before->runs().end() && earlier->tokens() <= run.tokens();
+  return fmt::format("{:.0f}", (run.tokens() - (goes_on ? earlier->tokens() : 0)) /
+                                   (status.uptime_seconds() - before->uptime_seconds()));
+}
+
+std::string RunLines(const Status& status, const Status* before) {
+  const auto number = [](bool has, double value) {
+    return has ? fmt::format("{:.4g}", value) : "";
+  };
+  const auto share = [](bool has, double value) {
+    return has ? fmt::format("{:.2f}%", 100 * value) : "";
+  };
+  Table table = {{"name", "steps", "tokens/s", "loss", "kl", "entropy", "clipped", "margin",
+                  "accuracy", "non-finite", "idle"}};
+  for (const v1::RunSummary& run : status.runs()) {
+    const v1::Means& last = run.latest();
+    table.push_back({run.name(), std::to_string(run.steps()), TokenRate(run, status, before),
+                     number(last.has_loss(), last.loss()), number(last.has_kl(), last.kl()),
+                     number(last.has_entropy(), last.entropy()),
+                     share(last.has_clip_ratio(), last.clip_ratio()),
+                     number(last.has_margin(), last.margin()),
+                     share(last.has_accuracy(), last.accuracy()),
+                     run.non_finite() > 0 ? std::to_string(run.non_finite()) : "",
+                     fmt::format("{:.0f} s", run.idle_seconds())});
+  }
+  return Line("runs", status.runs_size()) + (status.runs().empty() ? "" : Aligned(table));
 }
 
 // `before` is an earlier status of the same process, or null.
@@ -40,17 +95,31 @@ std::string Page(const std::string& address, const Status& status, const Status*
                                                 address, status.uptime_seconds()));
   text += Line("device", fmt::format("{} ({})", status.device(), status.device_model()));
   text += Line("kernels", fmt::format("{}", fmt::join(status.kernels(), ", ")));
-  text += Line("workspace", fmt::format("{} kept of {}", FormatSize(status.kept_bytes()),
-                                        FormatSize(status.workspace_bytes())));
+  for (const Status::Rank& rank : status.ranks()) {
+    if (!rank.healthy()) text += Line("FAILED", rank.device());
+  }
+  // A server with tokens does not say what other clients use.
+  const auto part = [](bool known, int64_t bytes, const char* of) {
+    return known ? FormatSize(bytes) + of : "";
+  };
+  text += Line("memory", part(status.has_memory_used_bytes(), status.memory_used_bytes(), " of ") +
+                             FormatSize(status.memory_total_bytes()));
+  text += Line("workspace", part(status.has_kept_bytes(), status.kept_bytes(), " kept of ") +
+                                FormatSize(status.workspace_bytes()));
+  text += Line("head cache",
+               fmt::format("{}, {} hits, {} misses, {} evictions", FormatSize(status.cache_bytes()),
+                           status.cache_hits(), status.cache_misses(), status.cache_evictions()));
   text += Line("clients", status.leases());
   text += Line("open steps", status.steps());
+  if (status.has_queued()) text += Line("queued", status.queued());
   text += Line("forwards", status.forwards());
   if (before != nullptr) {
     const double seconds = status.uptime_seconds() - before->uptime_seconds();
-    text += Line("throughput", fmt::format("{:.1f} forwards/s",
-                                           (status.forwards() - before->forwards()) / seconds));
+    text += Line("throughput", fmt::format("{:.1f} forwards/s, {:.0f} tokens/s",
+                                           (status.forwards() - before->forwards()) / seconds,
+                                           (status.tokens() - before->tokens()) / seconds));
   }
-  return text + HeadLines(status);
+  return text + RunLines(status, before) + HeadLines(status);
 }
 
 // A terminal is redrawn in place. Elsewhere, an empty line ends each page.

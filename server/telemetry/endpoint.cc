@@ -35,23 +35,24 @@ class Source : public prometheus::Collectable {
 };
 
 // The part before the port. CivetWeb would read a comma as a list, and a bare port as all hosts.
+// Debian builds it without IPv6.
 std::string CheckedHost(const std::string& address) {
   const size_t colon = address.rfind(':');
   uint16_t port = 0;
   const char* end = address.data() + address.size();
-  if (colon != std::string::npos && colon > 0 && address.find_first_of(", +") > colon) {
+  if (colon != std::string::npos && colon > 0 && address.find_first_of(", +:") == colon) {
     const auto read = std::from_chars(address.data() + colon + 1, end, port);
     if (read.ec == std::errc() && read.ptr == end) return address.substr(0, colon);
   }
-  Refuse("--metrics-listen: got '{}', want HOST:PORT or off", Printable(address));
+  Refuse("--metrics-listen: got '{}', want HOST:PORT with an IPv4 host, or off",
+         Printable(address));
 }
 
 // Opens a connection and closes it again.
 void Knock(const std::string& address) {
   const size_t colon = address.rfind(':');
-  std::string host = address.substr(0, colon);
-  std::erase_if(host, [](char c) { return c == '[' || c == ']'; });
-  const addrinfo hints{.ai_socktype = SOCK_STREAM};
+  const std::string host = address.substr(0, colon);
+  const addrinfo hints{.ai_family = AF_INET, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
   if (getaddrinfo(host.c_str(), address.c_str() + colon + 1, &hints, &found) != 0) return;
   for (const addrinfo* at = found; at != nullptr; at = at->ai_next) {

@@ -16,6 +16,23 @@ void CollectStatus(const v1::StatusResponse& status, Families& out) {
   out.Gauge("lossd_workspace_limit_bytes", "The most scratch memory.", status.workspace_bytes());
   out.Gauge("lossd_workspace_kept_bytes", "Workspace that open steps hold.", status.kept_bytes());
   out.Gauge("lossd_heads", "Heads held, named or cached.", status.heads_size());
+  out.Gauge("lossd_accumulators", "Open sums of weight gradients.", status.accumulators());
+  out.Gauge("lossd_queue_depth", "Calls that wait for the device.", status.queued());
+  out.Gauge("lossd_memory_used_bytes", "The GPU's used memory, or on a CPU the server's own.",
+            status.memory_used_bytes());
+  out.Gauge("lossd_memory_limit_bytes", "The GPU's or the host's memory.",
+            status.memory_total_bytes());
+  out.Gauge("lossd_shared_memory_bytes", "Regions shared with clients.", status.shared_bytes());
+  out.Gauge("lossd_head_cache_bytes", "Weights that are cached by hash.", status.cache_bytes());
+  out.Counter("lossd_head_cache_hits_total", "Weights found in the cache.", status.cache_hits());
+  out.Counter("lossd_head_cache_misses_total", "Weights that had to be sent.",
+              status.cache_misses());
+  out.Counter("lossd_head_cache_evictions_total", "Weights dropped to make room.",
+              status.cache_evictions());
+  for (int rank = 0; rank < status.ranks_size(); ++rank) {
+    out.Gauge("lossd_rank_up", "1 while a device works.", status.ranks(rank).healthy() ? 1 : 0,
+              {{"rank", std::to_string(rank)}, {"device", status.ranks(rank).device()}});
+  }
 }
 
 }  // namespace lossd

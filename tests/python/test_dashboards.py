@@ -1,0 +1,155 @@
+"""Debian's Prometheus scrapes a real server, and answers every query that is shipped."""
+
+import contextlib
+import json
+import math
+import re
+import shutil
+import subprocess
+import time
+import urllib.parse
+from pathlib import Path
+
+import pytest
+
+import lossd
+from draws import draw, plain_grpo
+from scrapes import Watched, fetch
+from servers import wait_until
+
+ROOT = Path(__file__).resolve().parents[2]
+DASHBOARDS = {
+    path.stem: json.loads(path.read_text())
+    for path in sorted(ROOT.glob("deploy/grafana/dashboards/*.json"))
+}
+QUERIES = [
+    (board["title"], panel["title"], target["expr"])
+    for board in DASHBOARDS.values()
+    for panel in board["panels"]
+    for target in panel["targets"]
+]
+
+pytestmark = pytest.mark.skipif(not shutil.which("prometheus"), reason="needs prometheus")
+
+
+class Prometheus:
+    def __init__(self, target, folder):
+        config = (ROOT / "deploy/prometheus/prometheus.yaml").read_text()
+        config = config.replace("lossd:9464", target).replace("interval: 5s", "interval: 1s")
+        (folder / "prometheus.yaml").write_text(config.replace("interval: 15s", "interval: 1s"))
+        shutil.copy(ROOT / "deploy/prometheus/alerts.yaml", folder)
+        log = folder / "log"
+        flags = ["--config.file=prometheus.yaml", "--storage.tsdb.path=data"]
+        with log.open("w") as file:
+            self.process = subprocess.Popen(
+                ["prometheus", "--web.listen-address=127.0.0.1:0", *flags], cwd=folder, stderr=file
+            )
+        self.log = log
+
+    def wait(self):
+        wait_until(lambda: "ready to receive" in self.log.read_text(), 120)
+        self.address = re.search(r'"Listening on" address=(\S+)', self.log.read_text())[1]
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+
+    def api(self, path, **arguments):
+        url = f"http://{self.address}/api/v1/{path}?{urllib.parse.urlencode(arguments)}"
+        return json.loads(fetch(url))["data"]
+
+    def query(self, expression, run=".+"):
+        """With the variables filled in as Grafana does."""
+        for name, value in {"$run": run, "$instance": ".+", "$__rate_interval": "5m"}.items():
+            expression = expression.replace(name, value)
+        return [float(each["value"][1]) for each in self.api("query", query=expression)["result"]]
+
+
+def expression_of(title):
+    (expression,) = (query for _, panel, query in QUERIES if panel == title)
+    return expression
+
+
+def train(address):
+    """One step of each of three runs. Returns what GRPO's client was given."""
+    with lossd.connect(address, run="pairs"):
+        draw("FusedLinearDPOLoss").run()
+    with lossd.connect(address, run="reported"):
+        lossd.report(tokens=100, clip_ratio=0.5, kl=-0.25, loss=math.nan)
+    with lossd.connect(address, run="policy"):
+        return plain_grpo().run().outputs
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prometheus")
+    with Watched() as server, contextlib.closing(Prometheus(server.metrics, folder)) as prometheus:
+        prometheus.wait()
+        # A rate needs two scrapes that both hold the series, with steps between them.
+        train(server.address)
+        deadline = time.monotonic() + 120
+        while not prometheus.query('increase(lossd_run_steps_total{run="policy"}[5m]) > 2'):
+            assert time.monotonic() < deadline, prometheus.log.read_text()
+            outputs = train(server.address)
+            time.sleep(0.2)
+        yield server, prometheus, outputs
+
+
+def test_every_query_of_both_dashboards_returns_data(stack):
+    _, prometheus, _ = stack
+    assert {board for board, _, _ in QUERIES} == {"Training", "Service"}
+    for board, panel, expression in QUERIES:
+        assert any(map(math.isfinite, prometheus.query(expression))), (board, panel)
+
+
+def test_the_selectors_list_the_runs_and_servers(stack):
+    server, prometheus, _ = stack
+    want = {"training": ["pairs", "policy", "reported"], "service": [server.metrics]}
+    for name, board in DASHBOARDS.items():
+        query = board["templating"]["list"][1]["query"]
+        series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", query).groups()
+        assert prometheus.api(f"label/{label}/values", **{"match[]": series}) == want[name]
+
+
+def test_clip_ratio_and_kl_come_first_and_equal_what_the_client_got(stack):
+    _, prometheus, (_, kl, clip_ratio) = stack
+    assert [panel["title"] for panel in DASHBOARDS["training"]["panels"][:2]] == [
+        "Clip ratio",
+        "KL",
+    ]
+    assert min(kl, clip_ratio) > 0
+    for run, want in {"policy": (float(clip_ratio), float(kl)), "reported": (0.5, -0.25)}.items():
+        for titles in (("Clip ratio", "KL"), ("Latest clip ratio", "Latest KL")):
+            got = [prometheus.query(expression_of(title), run) for title in titles]
+            assert got == [[pytest.approx(value, rel=1e-6)] for value in want], (run, titles)
+
+
+def test_a_nan_sets_off_its_alert_and_no_other(stack):
+    _, prometheus, _ = stack
+
+    def firing():
+        alerts = prometheus.api("alerts")["alerts"]
+        return [alert["labels"] for alert in alerts if alert["state"] == "firing"]
+
+    want = {"alertname": "LossdNonFiniteLoss", "run": "reported", "severity": "critical"}
+    assert wait_until(firing) == [want]
+
+
+def test_promtool_finds_nothing_in_the_metrics(stack):
+    text = stack[0].scrape().text
+    result = subprocess.run(
+        ["promtool", "check", "metrics"], input=text, capture_output=True, text=True
+    )
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_the_manual_and_the_alerts_name_only_real_metrics_and_the_manual_all(stack):
+    families = set(re.findall(r"^# TYPE (lossd_\w+)", stack[0].scrape().text, re.MULTILINE))
+    manual = (ROOT / "docs/metrics.md").read_text()
+    listed = set(re.findall(r"`(lossd_[a-z_]+)`", manual))
+    for quantity in re.findall(r"^\| `(lossd_\w+)` \| (?:yes|no) ", manual, re.MULTILINE):
+        listed |= {f"{quantity}_sum_total", f"{quantity}_weight_total"}
+    assert listed == families
+    rules = (ROOT / "deploy/prometheus/alerts.yaml").read_text()
+    assert set(re.findall(r"(?<!:)\blossd_\w+", rules)) <= families
+    assert all(f"`{alert}`" in manual for alert in re.findall(r"alert: (\w+)", rules))

@@ -1,0 +1,131 @@
+"""The files of deploy/, each under its own tool. No container or cluster is started."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+import lossd
+from lossd._command import PROGRAM
+from servers import run_lossd
+
+ROOT = Path(__file__).resolve().parents[2]
+DEPLOY = ROOT / "deploy"
+CHART = DEPLOY / "helm/lossd"
+EVERYTHING = (
+    "auth.tokenSecret=tokens,auth.tlsSecret=tls,auth.clientCaSecret=ca,replicas=2,workspace=1GiB,"
+    "heads.claim=models,heads.paths.teacher=/models/teacher,drainSeconds=100,"
+    "monitoring.serviceMonitor=true,monitoring.alerts=true,monitoring.dashboards=true"
+)
+
+
+def tool(name, *arguments, check=True):
+    if not shutil.which(name):
+        pytest.skip(f"needs {name}")
+    result = subprocess.run([name, *arguments], capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0 or not check, result.stdout + result.stderr
+    return result
+
+
+def assert_flags_exist(words):
+    flags = {word.split("=")[0] for word in words if word.startswith("--")}
+    assert flags
+    assert flags <= set(re.findall(r"--[\w-]+", run_lossd("serve", "--help").stdout))
+
+
+@pytest.fixture(scope="module")
+def helm():
+    """Debian has no helm, so it comes from conda-forge."""
+    folder = ROOT / "build/helm"
+    program = shutil.which("helm") or folder / "bin/helm"
+    if not Path(program).exists():
+        tool("micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", "kubernetes-helm")
+    return lambda *arguments, values, **options: tool(
+        program, *arguments, CHART, "--set", f"image.repository=lossd,{values}", **options
+    )
+
+
+def rendered(helm, values):
+    documents = yaml.safe_load_all(helm("template", "train", values=values).stdout)
+    return {document["kind"]: document for document in documents}
+
+
+def test_the_alert_rules_pass_their_unit_tests():
+    tool("promtool", "check", "config", DEPLOY / "prometheus/prometheus.yaml")
+    tool("promtool", "test", "rules", DEPLOY / "prometheus/alerts_test.yaml")
+    rules, tests = ((DEPLOY / f"prometheus/alerts{end}.yaml").read_text() for end in ("", "_test"))
+    assert set(re.findall(r"alert: (\w+)", rules)) == set(re.findall(r"alertname: (\w+)", tests))
+
+
+def test_compose_is_valid_and_publishes_on_loopback_only():
+    files = ["-f", DEPLOY / "compose.yaml", "-f", DEPLOY / "compose.gpu.yaml"]
+    tool("docker-compose", *files, "config", "--quiet")
+    services = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
+    assert_flags_exist(services["lossd"]["command"])
+    for service in services.values():
+        assert all(port.startswith("127.0.0.1:") for port in service["ports"])
+        sources = [volume.split(":")[0] for volume in service.get("volumes", [])]
+        assert all((DEPLOY / source).is_dir() for source in sources if source.startswith("."))
+
+
+def test_systemd_accepts_the_unit(tmp_path):
+    unit = (DEPLOY / "systemd/lossd.service").read_text()
+    (tmp_path / "lossd.service").write_text(unit.replace("/opt/lossd/bin/lossd", str(PROGRAM)))
+    result = tool("systemd-analyze", "verify", tmp_path / "lossd.service")
+    assert "lossd.service" not in result.stderr  # an unknown key is only a warning
+
+
+@pytest.mark.parametrize("values", ["auth.insecure=true,gpu.enabled=false", EVERYTHING])
+def test_the_chart_lints_and_passes_real_flags(helm, values):
+    helm("lint", "--strict", values=values)
+    pod = rendered(helm, values)["StatefulSet"]["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    assert container["image"] == f"lossd:{lossd.__version__}"
+    assert_flags_exist(container["args"])
+    mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
+    assert set(mounts) == {volume["name"] for volume in pod["volumes"]}
+    for path in re.findall(r"=(/\S+)", " ".join(container["args"])):
+        assert str(Path(path).parent) in mounts.values()
+
+
+def test_the_chart_asks_for_a_gpu_probes_and_time_to_drain(helm):
+    for values, probe in (
+        ("auth.tokenSecret=t,drainSeconds=100", "grpc"),
+        (EVERYTHING, "tcpSocket"),
+    ):
+        pod = rendered(helm, values)["StatefulSet"]["spec"]["template"]["spec"]
+        (container,) = pod["containers"]
+        assert container["resources"]["limits"] == {"nvidia.com/gpu": 1}
+        assert pod["terminationGracePeriodSeconds"] > 100
+        for kind in ("startup", "readiness", "liveness"):
+            assert container[f"{kind}Probe"][probe] == {"port": 50051}
+
+
+def test_the_chart_carries_the_alerts_and_dashboards(helm):
+    kinds = rendered(helm, EVERYTHING)
+    rules = yaml.safe_load((DEPLOY / "prometheus/alerts.yaml").read_text())
+    assert kinds["PrometheusRule"]["spec"] == rules
+    boards = {
+        f"lossd-{path.name}": path.read_text() for path in DEPLOY.glob("grafana/dashboards/*")
+    }
+    assert kinds["ConfigMap"]["data"] == boards
+    monitor, labels = kinds["ServiceMonitor"]["spec"], kinds["Service"]["metadata"]["labels"]
+    assert monitor["selector"]["matchLabels"].items() <= labels.items()
+    assert labels[monitor["jobLabel"]] == "lossd"
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ("replicas=1", "auth: got nothing"),
+        ("auth.clientCaSecret=ca", "auth.tlsSecret: got nothing"),
+        ("auth.insecure=true,drainSecond=5", "drainSecond"),
+    ],
+)
+def test_the_chart_refuses_unsafe_or_misspelt_values(helm, values, message):
+    result = helm("template", values=values, check=False)
+    assert result.returncode != 0
+    assert message in result.stderr
