@@ -38,6 +38,20 @@ def model(kind="llama", seed=0, **settings):
     return sharpened(transformers.AutoModelForCausalLM.from_config(config))
 
 
+def qwen2_5_vl():
+    torch.manual_seed(0)
+    rope = {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 1e4}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=TEXT | {"rope_parameters": rope},
+        vision_config=vision | {"out_hidden_size": H, "fullatt_block_indexes": [0]},
+        image_token_id=1000,
+        video_token_id=1001,
+        vision_start_token_id=1002,
+    )
+    return sharpened(transformers.Qwen2_5_VLForConditionalGeneration(config))
+
+
 def tokenizer():
     words = ["<pad>", "<eos>", *(f"w{i}" for i in range(2, V))]
     core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<pad>"))

@@ -1,0 +1,1 @@
+"""What `lossd.hf`, `lossd.trl` and `lossd.verl` share."""

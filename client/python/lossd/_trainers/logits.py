@@ -1,0 +1,180 @@
+"""Logits that are never computed.
+
+A model's own forward pass runs with a `DeferredLogits` in the place of its head's result. That
+records what the model does to its logits, and becomes one fused loss when it reaches
+`cross_entropy`. Whatever it cannot record exactly, it refuses.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from lossd.errors import InvalidArgumentError
+
+
+@dataclasses.dataclass(frozen=True)
+class Transform:
+    """Takes a head's result `z` to `scale * z[:columns]`, or to `outer * tanh` of that."""
+
+    columns: int
+    scale: float = 1.0
+    outer: float | None = None
+
+    def times(self, factor: float) -> Transform:
+        if self.outer is None:
+            return dataclasses.replace(self, scale=self.scale * factor)
+        return dataclasses.replace(self, outer=self.outer * factor)
+
+    @property
+    def softcap(self) -> float | None:
+        return self.outer
+
+    @property
+    def logit_scale(self) -> float:
+        """The factor before the softcap, as `logprobs` takes it."""
+        scale = self.scale * (self.outer or 1.0)
+        return 1.0 if math.isclose(scale, 1.0, rel_tol=1e-12) else scale  # as for 1 / 49 * 49
+
+    def cut(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        if weight.shape[0] == self.columns:
+            return weight, bias
+        return weight[: self.columns], None if bias is None else bias[: self.columns]
+
+
+def _dimensions_taken(index: object) -> int:
+    if isinstance(index, Tensor) and index.dtype == torch.bool:
+        return index.ndim
+    return 0 if index is None or index is Ellipsis else 1
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class DeferredLogits:
+    """Stands for `transform(head(hidden))`. A change to its rows is made to `hidden` instead."""
+
+    hidden: Tensor
+    transform: Transform
+    model_name: str
+    cross_entropy: Callable[..., Tensor]  # takes this, then the arguments of PyTorch's
+
+    def refuse(self, operation: str) -> NoReturn:
+        raise InvalidArgumentError(
+            f"the head of {self.model_name}: got {operation} on the logits, want no more than a "
+            "scale, a softcap and cross-entropy; train this model without lossd, or pass its "
+            "hidden states to a class of lossd.torch"
+        )
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        function: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = function.__name__.strip("_")
+        if args and isinstance(args[0], cls):
+            if function is torch.nn.functional.cross_entropy:
+                return args[0].cross_entropy(*args, **kwargs)
+            if name in ("mul", "div", "tanh") and not kwargs:
+                return getattr(args[0], name)(*args[1:])
+        if name == "mul" and len(args) == 2 and isinstance(args[1], cls):
+            return args[1].mul(args[0])
+        everything = torch.utils._pytree.tree_leaves((args, kwargs))
+        next(value for value in everything if isinstance(value, cls)).refuse(name)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        self.refuse(name)
+
+    # Values
+
+    def _number(self, value: object) -> float:
+        if isinstance(value, Tensor) and value.numel() == 1 and not value.requires_grad:
+            value = value.item()
+        if not isinstance(value, int | float) or not 0 < value < math.inf:
+            self.refuse("a factor that is not a positive constant")
+        return value
+
+    def mul(self, factor: object) -> DeferredLogits:
+        return dataclasses.replace(self, transform=self.transform.times(self._number(factor)))
+
+    def div(self, divisor: object) -> DeferredLogits:
+        return self.mul(1 / self._number(divisor))
+
+    def tanh(self) -> DeferredLogits:
+        if self.transform.outer is not None:
+            self.refuse("a second softcap")
+        return dataclasses.replace(self, transform=dataclasses.replace(self.transform, outer=1.0))
+
+    def _unchanged(self, *args: object, **kwargs: object) -> DeferredLogits:
+        """The loss is computed in float32, on the head's device, whatever is asked for."""
+        return self
+
+    def _other_arithmetic(self, *args: object) -> NoReturn:
+        self.refuse("arithmetic other than scaling")
+
+    __mul__ = __rmul__ = mul
+    __truediv__ = div
+    __add__ = __radd__ = __sub__ = __rsub__ = __rtruediv__ = __pow__ = _other_arithmetic
+    __neg__ = __matmul__ = __setitem__ = __lt__ = __le__ = __gt__ = __ge__ = _other_arithmetic
+
+    # Rows
+
+    def __getitem__(self, index: Any) -> DeferredLogits:
+        parts = list(index) if isinstance(index, tuple) else [index]
+        transform = self.transform
+        if sum(map(_dimensions_taken, parts)) == self.ndim or any(p is ... for p in parts[:-1]):
+            last = parts[-1]
+            if not isinstance(last, slice) or last.start or last.step not in (None, 1):
+                self.refuse("a choice of columns")
+            transform = dataclasses.replace(transform, columns=len(range(transform.columns)[last]))
+            parts[-1] = slice(None)
+        return dataclasses.replace(self, hidden=self.hidden[tuple(parts)], transform=transform)
+
+    def reshape(self, *shape: Any) -> DeferredLogits:
+        *rows, columns = torch.empty(self.shape, device="meta").view(*shape).shape
+        if columns != self.transform.columns:
+            self.refuse(f"a reshape to rows of {columns}")
+        return dataclasses.replace(self, hidden=self.hidden.reshape(*rows, self.hidden.shape[-1]))
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> DeferredLogits:
+        return self.reshape(
+            torch.empty(self.shape, device="meta").flatten(start_dim, end_dim).shape
+        )
+
+    view = reshape
+
+    # Description
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((*self.hidden.shape[:-1], self.transform.columns))
+
+    @property
+    def ndim(self) -> int:
+        return self.hidden.ndim
+
+    @property
+    def device(self) -> torch.device:
+        return self.hidden.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32
+
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        return self.shape if dim is None else self.shape[dim]
+
+    def dim(self) -> int:
+        return self.ndim
+
+    # Last, as it hides the built-in `float` from the rest of the class.
+    to = type_as = contiguous = clone = float = _unchanged

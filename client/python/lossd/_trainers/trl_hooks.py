@@ -1,0 +1,146 @@
+"""Stand-ins for the two autograd functions through which TRL's trainers reach their heads."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from lossd._trainers import head
+from lossd._trainers.patching import require_parameters
+from lossd.errors import InvalidArgumentError
+from lossd.torch import divergence, logprobs
+from lossd.torch._compiler import uncompiled
+
+# The model in training, while an attached trainer scores tokens.
+policy: contextvars.ContextVar[Any] = contextvars.ContextVar("policy", default=None)
+
+TRUNCATED_SAMPLING = (
+    "support_ids: got log-probabilities normalised over the tokens that vLLM could sample, want "
+    "them over the whole vocabulary; sample with top_k=0, top_p=1 and no min_p, or set "
+    "vllm_importance_sampling_correction=False"
+)
+_ADVICE = "install a release from 1.15 to 1.20, as with `pip install 'trl>=1.15,<1.21'`"
+_OPTIONAL = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
+
+
+class Hook:
+    """Takes a function's place in a module of TRL for as long as any trainer is attached."""
+
+    def __init__(
+        self,
+        modules: Sequence[str],
+        name: str,
+        compute: Callable[..., Any],
+        known: Sequence[Sequence[str]],
+    ) -> None:
+        """The function is in the first of `modules` that has it, with `known` parameters."""
+        self._modules, self._name, self._compute, self._known = modules, name, compute, known
+        self._users = 0
+        self._original: Any = None
+
+    def _home(self, package: str) -> ModuleType:
+        for name in self._modules:
+            with contextlib.suppress(ImportError):
+                module = importlib.import_module(name)
+                if getattr(module, self._name, None) is not None:
+                    return module
+        raise InvalidArgumentError(
+            f"{package}: got no {self._name}, want the fused head that it is part of; {_ADVICE}"
+        )
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        package = f"trl {importlib.import_module('trl').__version__}"
+        module = self._home(package)
+        present = getattr(module, self._name)
+        if present is not self:
+            require_parameters(package, present.forward, self._known, _ADVICE)
+            self._original = present
+            setattr(module, self._name, self)
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            if not self._users and getattr(module, self._name) is self:
+                setattr(module, self._name, self._original)
+
+    @uncompiled
+    def apply(self, *args: Any) -> Any:
+        model = policy.get()
+        if model is None:
+            return self._original.apply(*args)
+        # Both hooks begin with hidden states, weight and bias. Only the policy's have gradients.
+        linear = head.linear_of(model)
+        head.average_gradient(args[1], linear.weight)
+        head.average_gradient(args[2], linear.bias)
+        return self._compute(*args)
+
+
+def _logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    temperature: float,
+    chunk_size: int,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    outputs: Sequence[str] = _OPTIONAL,
+    *chosen_ids: Tensor | None,
+) -> tuple[Tensor | None, ...]:
+    """From 1.17, TRL also passes `support_ids` and `score_ids`, and takes a sixth result."""
+    support_ids, score_ids = chosen_ids or (None, None)
+    if support_ids is not None:
+        raise InvalidArgumentError(TRUNCATED_SAMPLING)
+    if score_ids is not None:
+        raise InvalidArgumentError(
+            "score_ids: got several tokens for each position, want one; detach this trainer"
+        )
+    wanted = ["logp", *(name for name in outputs if name != "log_probs")]
+    out = logprobs(hidden, weight, targets, bias, None, temperature, logit_scale, softcap, wanted)
+    results = (out.logp, *(getattr(out, name) for name in _OPTIONAL))
+    return (*results, None) if chosen_ids else results
+
+
+def _divergence(
+    student_hidden: Tensor,
+    student_weight: Tensor,
+    student_bias: Tensor | None,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    teacher_bias: Tensor | None,
+    *options: Any,  # in the order of `divergence`'s own
+) -> tuple[Tensor, Tensor]:
+    heads = (student_hidden, student_weight, teacher_hidden, teacher_weight)
+    return divergence(*heads, student_bias, teacher_bias, None, *options)
+
+
+_LOGPROBS = (
+    *("hidden", "weight", "bias", "targets", "temperature", "chunk_size"),
+    *("final_logit_softcapping", "logit_scale", "outputs"),
+)
+_DIVERGENCE = (
+    *("student_hidden", "student_weight", "student_bias"),
+    *("teacher_hidden", "teacher_weight", "teacher_bias", "beta", "temperature"),
+    *("student_logit_scale", "student_final_logit_softcapping"),
+    *("teacher_logit_scale", "teacher_final_logit_softcapping"),
+)
+LOGPROBS = Hook(
+    ["trl.trainer.utils"],
+    "_ChunkedLogProbFunction",
+    _logprobs,
+    [_LOGPROBS, (*_LOGPROBS, "support_ids", "score_ids")],
+)
+DIVERGENCE = Hook(
+    ["trl.trainer.distillation_trainer", "trl.kernels.chunked_divergence"],  # the second in 1.15
+    "ChunkedDivergenceFunction",
+    _divergence,
+    [_DIVERGENCE],
+)

@@ -1,0 +1,201 @@
+"""Importing this makes verl's FSDP engine compute log-probabilities with lossd.
+
+Name it as `actor_rollout_ref.model.external_lib`. See docs/verl.md.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import dataclasses
+import functools
+import inspect
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import verl
+from torch import Tensor
+
+from lossd import client
+from lossd._trainers import head
+from lossd._trainers.deferring import Rehearsal
+from lossd._trainers.logits import DeferredLogits, Transform
+from lossd._trainers.patching import holding, require_parameters
+from lossd.errors import InvalidArgumentError, LossdWarning
+from lossd.torch import logprobs
+from lossd.torch._compiler import uncompiled
+
+__all__: list[str] = []
+
+_PACKAGE = f"verl {verl.__version__}"
+_ADVICE = "install release 0.9, as with `pip install 'verl>=0.9,<0.10'`"
+
+try:
+    from verl.models.transformers import monkey_patch
+    from verl.utils.experimental.torch_functional import FusedLinearForPPO
+    from verl.workers.utils import losses
+except ModuleNotFoundError as error:
+    if not str(error.name).startswith("verl."):
+        raise
+    raise InvalidArgumentError(f"{_PACKAGE}: got no {error.name}, want it; {_ADVICE}") from error
+
+_UNUSED = (
+    "lossd.verl is loaded, but verl is not calling it. Use the FSDP engine, as Megatron is not "
+    "supported, with use_fused_kernels=True and fused_kernel_options.impl_backend=torch"
+)
+
+# The model whose forward pass is running. verl gives its hook only the weight.
+_model: contextvars.ContextVar[Any] = contextvars.ContextVar("model", default=None)
+# Each class's `forward` from before verl replaced it, which alone knows the scale and the softcap.
+_own_forwards: dict[type, Callable[..., Any]] = {}
+_used = False
+
+
+@dataclasses.dataclass(frozen=True)
+class _Form:
+    """The logits are `transform(head(hidden_scale * hidden))`."""
+
+    hidden_scale: float
+    transform: Transform
+
+
+def _form_of(model: Any) -> _Form:
+    rehearsal = Rehearsal(model)
+    forward = _own_forwards.setdefault(type(model), type(model).forward)
+    output = rehearsal.run(forward)
+    if output is None:  # verl's passes for vision-language models insist on four axes of positions
+        output = rehearsal.run(forward, position_ids=rehearsal.ids.expand(4, -1, -1))
+    logits = getattr(output, "logits", None)
+    if isinstance(logits, DeferredLogits) and logits.hidden.shape == rehearsal.hidden.shape:
+        seen = logits.hidden.float()
+        scale = float(seen.flatten()[0] / rehearsal.hidden.flatten()[0])
+        if torch.allclose(seen, rehearsal.hidden * scale):
+            return _Form(scale, logits.transform)
+    raise InvalidArgumentError(
+        f"the head of {type(model).__name__}: got more than a linear layer on the last hidden "
+        "states, which verl's fused head would skip; set use_fused_kernels=False"
+    )
+
+
+@uncompiled
+def _score(
+    self: Any,
+    hidden_states: Tensor,
+    vocab_weights: Tensor,
+    input_ids: Tensor,
+    temperature: float = 1.0,
+) -> tuple[Tensor, ...]:
+    """`FusedLinearForPPO.forward`: float32 log-probabilities, and entropy in the hidden type."""
+    global _used
+    if not _used:
+        _used = True
+        where = "on a server" if client.remote() else "in this process"
+        print(f"lossd.verl: computing log-probabilities {where}", file=sys.stderr)
+    model = _model.get()
+    form = _Form(1.0, Transform(len(vocab_weights))) if model is None else model._lossd_form
+    scale, softcap = form.transform.logit_scale, form.transform.softcap
+
+    def compute(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, ...]:
+        weight, bias = form.transform.cut(weight, bias)
+        if form.hidden_scale != 1:
+            hidden = hidden * form.hidden_scale
+        wanted = ("logp", "entropy")
+        out = logprobs(hidden, weight, input_ids, bias, None, temperature, scale, softcap, wanted)
+        assert out.logp is not None
+        assert out.entropy is not None
+        return out.logp, out.entropy.to(hidden_states.dtype)
+
+    if model is None:
+        return compute(hidden_states, head.gathered(vocab_weights), None)
+    return head.through_head(model, hidden_states, compute)
+
+
+def _learning_forms(patch_forward: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(patch_forward)
+    def patch(
+        model: Any, use_fused_kernels: bool = False, fused_kernels_backend: str | None = None
+    ) -> None:
+        _own_forwards.setdefault(type(model), type(model).forward)
+        hooked = use_fused_kernels and fused_kernels_backend in ("torch", "liger")
+        if hooked:
+            model._lossd_form = _form_of(model)
+        patch_forward(model, use_fused_kernels, fused_kernels_backend)
+        if hooked:
+            type(model).forward = _naming_model(type(model).forward)
+
+    return patch
+
+
+def _naming_model(fused_forward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(fused_forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not hasattr(self, "_lossd_form"):  # verl patches the class, and so its other instances
+            self._lossd_form = _form_of(self)
+        with holding(_model, self):
+            return fused_forward(self, *args, **kwargs)
+
+    return forward
+
+
+def _reporting(ppo_loss: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(ppo_loss)
+    def loss(config: Any, model_output: Any, data: Any, dp_group: Any = None) -> Any:
+        result = ppo_loss(config, model_output, data, dp_group)
+        if not _used:
+            warnings.warn(_UNUSED, LossdWarning, stacklevel=1)
+        if client.remote():
+            _report(config, model_output, data, result[1])
+        return result
+
+    return loss
+
+
+@torch.no_grad()
+def _report(config: Any, model_output: Any, data: Any, metrics: dict[str, Any]) -> None:
+    """verl's own KL and entropy are shares of a global batch, so these means are taken afresh."""
+    padded = data.select("response_mask", "ref_log_prob", strict=False).to_padded_tensor()
+    live = padded["response_mask"].bool()
+    if not live.any():
+        return
+
+    def of_responses(name: str) -> Tensor:
+        values: Tensor = losses.no_padding_2_padding(model_output[name], data)
+        return values[live].float()
+
+    means = {}
+    if "actor/pg_clipfrac" in metrics:
+        means["clip_ratio"] = metrics["actor/pg_clipfrac"].aggregate()
+    if model_output.get("entropy") is not None:
+        means["entropy"] = of_responses("entropy").mean()
+    if "ref_log_prob" in padded:
+        reference = padded["ref_log_prob"][live]
+        means["kl"] = losses.kl_penalty(
+            of_responses("log_probs"), reference, config.kl_loss_type
+        ).mean()
+    client.report(tokens=int(live.sum()), **means)
+
+
+def _rebind(original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
+    """Replaces a function in its own module, and in those of verl that imported it by name."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("verl.") and vars(module).get(original.__name__) is original:
+            setattr(module, original.__name__, replacement)
+
+
+def _install() -> None:
+    patch_forward = inspect.unwrap(monkey_patch.patch_forward_with_backends)
+    ppo_loss = inspect.unwrap(losses.ppo_loss)
+    for function, parameters in (
+        (FusedLinearForPPO.forward, ("hidden_states", "vocab_weights", "input_ids", "temperature")),
+        (patch_forward, ("use_fused_kernels", "fused_kernels_backend")),
+        (ppo_loss, ("model_output", "data", "dp_group")),
+    ):
+        require_parameters(_PACKAGE, function, [parameters], _ADVICE)
+    FusedLinearForPPO.forward = _score
+    _rebind(patch_forward, _learning_forms(patch_forward))
+    _rebind(ppo_loss, _reporting(ppo_loss))
+
+
+_install()
