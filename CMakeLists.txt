@@ -2,12 +2,17 @@ cmake_minimum_required(VERSION 3.25)
 
 file(STRINGS pyproject.toml version_line REGEX "^version = ")
 string(REGEX MATCH "[0-9.]+" version "${version_line}")
+include(cmake/requirements.cmake)
+require_compiler()
 project(lossd VERSION ${version} LANGUAGES CXX)
 
 option(LOSSD_CUDA "Build the CUDA backend if nvcc is found" ON)
-option(LOSSD_PYTHON "Build the Python module" ON)
+option(LOSSD_PYTHON "Build the Python module" ${SKBUILD})
 option(LOSSD_TESTS "Build the C++ tests" OFF)
 
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
@@ -18,26 +23,26 @@ add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wall>)
 add_compile_definitions(LOSSD_VERSION="${PROJECT_VERSION}")
 include_directories(${PROJECT_SOURCE_DIR})
 
+# Programs look there for the CUDA backend.
+include(GNUInstallDirs)
+file(RELATIVE_PATH to_libraries ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set(CMAKE_INSTALL_RPATH "$ORIGIN/${to_libraries}")
+
+if(NOT SKBUILD AND NOT Python_ROOT_DIR AND EXISTS ${PROJECT_SOURCE_DIR}/.venv)
+  set(Python_ROOT_DIR ${PROJECT_SOURCE_DIR}/.venv)  # has CUTLASS's headers
+endif()
+find_package(Python 3.11 COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module)
+require_system_packages()
 find_package(fmt REQUIRED)
 find_package(OpenMP REQUIRED)
 find_package(Protobuf REQUIRED)
 find_package(spdlog REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(PkgConfig REQUIRED)
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module)
 pkg_check_modules(GRPC REQUIRED IMPORTED_TARGET grpc++)
 find_library(GRPC_REFLECTION grpc++_reflection REQUIRED)
 find_program(GRPC_PLUGIN grpc_cpp_plugin REQUIRED)
 find_library(DNNL dnnl REQUIRED)
-
-# Sets `variable` to the folder of an installed Python package, without importing it.
-function(find_python_package variable name)
-  execute_process(
-    COMMAND ${Python_EXECUTABLE} -c
-            "import importlib.util as u; print(u.find_spec('${name}').submodule_search_locations[0])"
-    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-  set(${variable} ${folder} PARENT_SCOPE)
-endfunction()
 
 add_subdirectory(proto)
 add_subdirectory(kernels)
@@ -46,4 +51,9 @@ add_subdirectory(client)
 add_subdirectory(bench/load)
 if(LOSSD_TESTS)
   add_subdirectory(tests/cpp)
+  # For clang-tidy. The tests build the example itself against an installed copy.
+  add_executable(fit_head EXCLUDE_FROM_ALL examples/cpp/fit_head.cc)
+  target_include_directories(fit_head PRIVATE cmake/include)
+  target_link_libraries(fit_head PRIVATE lossd_client)
 endif()
+include(cmake/install.cmake)

@@ -2,9 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 JOBS ?= $(shell nproc)
-sources = $(shell find kernels server client tests examples $(foreach e,$(1),-name '*.$(e)' -o) -false)
+sources = $(shell find bench cmake kernels server client tests examples $(foreach e,$(1),-name '*.$(e)' -o) -false)
 
-.PHONY: build demo test lint format bench system clean
+.PHONY: build wheel demo test test-install lint format bench system grpcurl clean
 
 build: .venv/installed
 	@echo "lossd: building; the first time takes a few minutes on two cores"
@@ -12,13 +12,19 @@ build: .venv/installed
 		--config-settings=cmake.define.LOSSD_TESTS=ON --editable .
 	@test -f build/liblossd_cuda.so || echo "lossd: found no nvcc of CUDA 13, so this build is CPU-only"
 
+wheel: .venv/installed
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/build-wheel dist
+
 demo: build
 	$(BIN)/python examples/demo.py
 
-test: build
+test: build grpcurl
 	build/lossd_tests --gtest_brief=1
 	$(MAKE) --no-print-directory -o build lint
 	$(BIN)/pytest -q
+
+test-install: build
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) LOSSD_TEST_GIT=1 $(BIN)/pytest -q tests/python/test_package.py
 
 lint: build
 	$(BIN)/ruff check
@@ -38,6 +44,13 @@ bench: build
 system:
 	@scripts/install-system-packages
 
+# Debian has no grpcurl. Without conda-forge's or your own, its example's test is skipped.
+grpcurl: .venv/installed
+	@if ! command -v grpcurl >/dev/null && ! test -x $(BIN)/grpcurl && command -v micromamba >/dev/null; then \
+		micromamba create --yes --quiet --prefix $(CURDIR)/.venv/grpcurl --channel conda-forge grpcurl \
+		&& ln -sf ../grpcurl/bin/grpcurl $(BIN)/grpcurl || echo "lossd: could not install grpcurl"; \
+	fi
+
 .venv/installed: requirements-dev.txt | system
 	@echo "lossd: installing PyTorch and the other Python packages of $< into .venv"
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -46,4 +59,4 @@ system:
 	@touch $@
 
 clean:
-	rm -rf build .venv
+	rm -rf build dist .venv

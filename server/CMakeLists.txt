@@ -26,4 +26,3 @@ target_link_libraries(lossd_rpc PUBLIC lossd_checkpoint lossd_stubs lossd_teleme
 add_executable(lossd main.cc ${cli})
 target_link_libraries(lossd PRIVATE lossd_rpc lossd_client CLI11::CLI11 tomlplusplus::tomlplusplus)
 set_target_properties(lossd PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-install(TARGETS lossd RUNTIME DESTINATION lossd)

@@ -26,4 +26,3 @@ add_library(lossd_cuda MODULE
 set_target_properties(lossd_cuda PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_link_libraries(lossd_cuda PRIVATE ${CMAKE_DL_LIBS})
 target_link_options(lossd_cuda PRIVATE LINKER:--no-undefined)
-install(TARGETS lossd_cuda LIBRARY DESTINATION lossd)

@@ -1,4 +1,4 @@
-"""Starts the `lossd` program, which is installed beside the extension module."""
+"""Starts the programs, which are installed beside the extension module."""
 
 import os
 import sys
@@ -7,7 +7,16 @@ from pathlib import Path
 from lossd import _core
 
 PROGRAM = Path(_core.__file__).with_name("lossd")
+LOAD_PROGRAM = PROGRAM.with_name("lossd-load")
+
+
+def _become(program: Path) -> None:
+    os.execv(program, [program.name, *sys.argv[1:]])
 
 
 def main() -> None:
-    os.execv(PROGRAM, ["lossd", *sys.argv[1:]])
+    _become(PROGRAM)
+
+
+def load() -> None:
+    _become(LOAD_PROGRAM)

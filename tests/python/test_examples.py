@@ -1,0 +1,105 @@
+"""The programs in examples/, and the model benchmark. test_package.py has the C++ example."""
+
+import json
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import lossd
+import tiny
+from servers import Server
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+@pytest.fixture
+def execute(monkeypatch, capsys):
+    """Runs a program in this process, which has already loaded the trainers. Gives its output."""
+
+    def run(path, *arguments):
+        monkeypatch.syspath_prepend((ROOT / path).parent)
+        monkeypatch.setattr(sys, "argv", [path, *map(str, arguments)])
+        monkeypatch.setattr("lossd.client._default", None)  # the program may connect
+        runpy.run_path(str(ROOT / path), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def saved(folder, **settings):
+    tiny.model(**settings).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+def test_trl_grpo(execute, tmp_path, monkeypatch, shared_server):
+    address = shared_server("cpu").address
+    monkeypatch.setenv("LOSSD_ADDRESS", address)
+    monkeypatch.setenv("LOSSD_RUN", "example")
+    with lossd.torch.execution() as trace:
+        execute("examples/trl_grpo.py", "--model", saved(tmp_path), "--steps", 2)
+    assert len(trace.backward) == 2
+    with lossd.connect(address) as client:
+        (run,) = (run for run in client.status()["runs"] if run["name"] == "example")
+    assert run["steps"] == 2
+    assert run["latest"]["entropy"] > 0
+
+
+@pytest.mark.parametrize("preloaded", [False, True])
+def test_distil(preloaded, execute, tmp_path, monkeypatch):
+    student = saved(tmp_path / "student")
+    teacher = saved(tmp_path / "teacher", seed=1, hidden_size=96)
+    with Server(*["--head", f"teacher={teacher}"] * preloaded) as server:
+        monkeypatch.setenv("LOSSD_ADDRESS", server.address)
+        output = execute("examples/distil.py", "--teacher", teacher, "--student", student)
+    losses = [float(value) for value in re.findall(r"KL from the teacher (\S+)", output)]
+
+    texts = runpy.run_path(str(ROOT / "examples/distil.py"))["TEXTS"]
+    batch = tiny.tokenizer()(list(texts), padding=True, return_tensors="pt")
+    q, p = (
+        transformers.AutoModelForCausalLM.from_pretrained(folder)(**batch).logits.log_softmax(-1)
+        for folder in (student, teacher)
+    )
+    want = (p.exp() * (p - q)).sum(-1)[batch["attention_mask"].bool()].mean()
+    assert losses[0] == pytest.approx(want.item(), rel=1e-4)
+    assert losses == sorted(set(losses), reverse=True)
+    assert len(losses) == 5
+
+
+def test_grpcurl(shared_server):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    if not shutil.which("grpcurl", path=path):
+        pytest.skip("needs grpcurl")
+    command = [ROOT / "examples/grpcurl.sh", shared_server("cpu").address]
+    reply = json.loads(subprocess.check_output(command, env=os.environ | {"PATH": path}))
+    weight = torch.tensor([[1.0, 0], [0, 1], [0, 0]], requires_grad=True)
+    loss = torch.nn.functional.cross_entropy(weight[:, 0], torch.tensor(2), label_smoothing=0.1)
+    loss.backward()
+    assert reply["outputs"]["loss"]["values"] == pytest.approx([loss.item()])
+    gradient = reply["gradients"]["lin_weight"]["values"]
+    assert gradient == pytest.approx(weight.grad.flatten().tolist())
+
+
+def test_the_model_benchmarks_contenders_agree_and_learn(execute, tmp_path):
+    toy = ("--model", "toy", "--length", 8, "--steps", 1, "--contenders", "unpatched", "lossd")
+    execute("bench/model.py", *toy, "--json", tmp_path / "out")
+    theirs, ours = json.loads((tmp_path / "out").read_text())["results"].values()
+    for name in ("loss", "gradient_norm"):  # in bf16 on a GPU
+        assert ours[name] == pytest.approx(theirs[name], rel=1e-2)
+    assert ours["last_loss"] < ours["loss"]
+
+
+def test_the_reference_has_every_public_name():
+    page = (ROOT / "docs/reference.md").read_text()
+    names = [name for name in vars(lossd.Client) if not name.startswith("_")]
+    for module in (lossd, lossd.torch, lossd.hf, lossd.trl):
+        names += module.__all__
+    assert [name for name in names if not re.search(rf"[`.\n]{name}[`(]", page)] == []
