@@ -7,7 +7,7 @@ require_compiler()
 project(lossd VERSION ${version} LANGUAGES CXX)
 
 option(LOSSD_CUDA "Build the CUDA backend if nvcc is found" ON)
-option(LOSSD_PYTHON "Build the Python module" ${SKBUILD})
+option(LOSSD_PYTHON "Build the Python module" OFF)
 option(LOSSD_TESTS "Build the C++ tests" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
