@@ -6,11 +6,14 @@ Prints tokens per second and peak memory as a Markdown table.
 from __future__ import annotations
 
 import argparse
-import gc
+import functools
 import importlib.metadata
+import itertools
 import json
 import statistics
-from collections.abc import Callable
+import sys
+import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +22,7 @@ import transformers
 from torch import Tensor
 
 import lossd
-from measure import milliseconds
+from measure import Row, milliseconds
 
 # Qwen 3's shapes. All have its vocabulary of 151,936 and tied embeddings.
 MODELS = {
@@ -77,72 +80,75 @@ CONTENDERS = {"unpatched": own, "liger": liger, "lossd": own, "lossd-lean": lean
 class Contest:
     """All contenders take turns at training one model, because a GPU's clock drifts."""
 
-    def __init__(self, model: Any, ids: Tensor) -> None:
+    def __init__(self, model: Any, ids: Tensor, names: list[str]) -> None:
         self.model, self.ids = model, ids
         self.optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+        self.rows: dict[str, Row] = {name: {} for name in names}
 
     def loss_of(self, name: str) -> Loss:
         (lossd.hf.patch if name.startswith("lossd") else lossd.hf.unpatch)(self.model)
         return CONTENDERS[name](self.model)
 
-    def first_pass(self, name: str) -> dict[str, Any]:
-        """Warms up without an update, and gives what shows that the contenders agree."""
-        try:
-            loss = self.loss_of(name)(self.ids)
-            loss.backward()
-            norm = self.model.lm_head.weight.grad.norm(dtype=torch.float32)
-            return {"loss": loss.item(), "gradient_norm": norm.item()}
-        except Exception as error:
-            if name.startswith("lossd"):
-                raise
-            return {"failure": f"{type(error).__name__}: {str(error).splitlines()[0][:60]}"}
-        finally:
-            self.model.zero_grad()
-            gc.collect()
+    def check(self, name: str, when: str) -> None:
+        """A pass without an update, which shows whether the contenders agree."""
+        loss = self.loss_of(name)(self.ids)
+        loss.backward()
+        norm = self.model.lm_head.weight.grad.norm(dtype=torch.float32)
+        self.rows[name] |= {f"{when}_loss": loss.item(), f"{when}_gradient_norm": norm.item()}
 
-    def step(self, name: str) -> tuple[float, int]:
-        """The milliseconds and the peak bytes of a forward pass, a backward pass and an update."""
-        loss = self.loss_of(name)
+    def step(self, name: str, timed: bool) -> None:
+        """A forward pass, a backward pass and an update."""
+        loss, row = self.loss_of(name), self.rows[name]
 
         def run() -> None:
             loss(self.ids).backward()
             self.optimizer.step()
             self.optimizer.zero_grad()
 
-        if not self.ids.is_cuda:
-            return milliseconds(run), 0
-        torch.cuda.reset_peak_memory_stats()
-        return milliseconds(run), torch.cuda.max_memory_allocated()
+        if self.ids.is_cuda:
+            torch.cuda.reset_peak_memory_stats()
+        ms = milliseconds(run)
+        if not timed:
+            return
+        row.setdefault("ms", []).append(ms)
+        row["tokens_per_second"] = self.ids.numel() / statistics.median(row["ms"]) * 1e3
+        if self.ids.is_cuda:
+            peak = torch.cuda.max_memory_allocated() / 2**30
+            row["peak_gibibytes"] = max(peak, row.get("peak_gibibytes", 0))
 
-    def run(self, names: list[str], steps: int) -> dict[str, dict[str, Any]]:
-        rows = {name: self.first_pass(name) for name in names}
-        able = [name for name in names if "failure" not in rows[name]]
-        # The first turn allocates the optimiser's state, and is left out.
-        turns = [[self.step(name) for name in able] for _ in range(steps + 1)]
-        for name, *taken in zip(able, *turns[1:], strict=True):
-            ms = statistics.median(time for time, _ in taken)
-            rows[name] |= {
-                "tokens_per_second": self.ids.numel() / ms * 1e3,
-                "peak_gibibytes": max(peak for _, peak in taken) / 2**30,
-                "last_loss": self.first_pass(name).get("loss", float("nan")),
-            }
-        return rows
+    def run(self, steps: int) -> Iterator[None]:
+        """Yields whenever `rows` has changed. A contender that fails drops out."""
+        turns = [
+            functools.partial(self.check, when="first"),
+            functools.partial(self.step, timed=False),  # allocates the optimiser's state
+            *[functools.partial(self.step, timed=True)] * steps,
+            functools.partial(self.check, when="last"),
+        ]
+        for turn, (name, row) in itertools.product(turns, self.rows.items()):
+            if "failure" in row:
+                continue
+            try:
+                turn(name)
+            except Exception as error:
+                traceback.print_exc()
+                row["failure"] = " ".join(f"{type(error).__name__}: {error}".split())[:80]
+            self.model.zero_grad()
+            yield
 
 
-def table(rows: dict[str, dict[str, Any]]) -> str:
-    lines = [
-        "| Loss | Tokens/s | Peak GiB | First loss | Its head gradient's norm | Last loss |",
-        "|---|---:|---:|---:|---:|---:|",
-    ]
+def table(rows: dict[str, Row]) -> str:
+    columns = {
+        "Tokens/s": ("tokens_per_second", ",.0f"),
+        "Peak GiB": ("peak_gibibytes", ".1f"),
+        "First loss": ("first_loss", ".4f"),
+        "Its head gradient's norm": ("first_gradient_norm", ".4f"),
+        "Last loss": ("last_loss", ".4f"),
+    }
+    lines = [f"| Loss | {' | '.join(columns)} |", "|---|" + "---:|" * len(columns)]
     for name, row in rows.items():
-        if "failure" in row:
-            lines.append(f"| {name} | {row['failure']} | | | | |")
-            continue
-        peak = f"{row['peak_gibibytes']:.1f}" if row["peak_gibibytes"] else "not measured"
-        lines.append(
-            f"| {name} | {row['tokens_per_second']:,.0f} | {peak} | {row['loss']:.4f} "
-            f"| {row['gradient_norm']:.4f} | {row['last_loss']:.4f} |"
-        )
+        cells = [format(row[key], form) if key in row else "" for key, form in columns.values()]
+        failure = f" ({row['failure']})" if "failure" in row else ""
+        lines.append(f"| {name}{failure} | {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
@@ -163,7 +169,7 @@ def main() -> None:
     torch.manual_seed(0)
     model = build(options.model, device)
     ids = torch.randint(model.config.vocab_size, (options.batch, options.length), device=device)
-    rows = Contest(model, ids).run(options.contenders, options.steps)
+    contest = Contest(model, ids, options.contenders)
 
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
     for package in importlib.metadata.distributions(name="liger-kernel"):
@@ -175,9 +181,14 @@ def main() -> None:
         "length": options.length,
         **versions,
     }
-    print(", ".join(f"{name} {value}" for name, value in setting.items()), table(rows), sep="\n\n")
-    if options.json:
-        options.json.write_text(json.dumps({"setting": setting, "results": rows}, indent=1))
+    print(", ".join(f"{name} {value}" for name, value in setting.items()), end="\n\n", flush=True)
+    for _ in contest.run(options.steps):
+        if options.json:
+            results = {"setting": setting, "results": contest.rows}
+            options.json.write_text(json.dumps(results, indent=1))
+    print(table(contest.rows))
+    if any("failure" in row for name, row in contest.rows.items() if name.startswith("lossd")):
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The programs in examples/, and the model benchmark. test_package.py has the C++ example."""
+"""The programs in examples/, and two benchmarks. test_package.py has the C++ example."""
 
 import json
 import os
@@ -92,9 +92,21 @@ def test_the_model_benchmarks_contenders_agree_and_learn(execute, tmp_path):
     toy = ("--model", "toy", "--length", 8, "--steps", 1, "--contenders", "unpatched", "lossd")
     execute("bench/model.py", *toy, "--json", tmp_path / "out")
     theirs, ours = json.loads((tmp_path / "out").read_text())["results"].values()
-    for name in ("loss", "gradient_norm"):  # in bf16 on a GPU
+    for name in ("first_loss", "first_gradient_norm", "last_gradient_norm"):  # in bf16 on a GPU
         assert ours[name] == pytest.approx(theirs[name], rel=1e-2)
-    assert ours["last_loss"] < ours["loss"]
+    assert ours["last_loss"] < ours["first_loss"]
+
+
+def test_the_serving_benchmark_measures_every_part_and_draws_its_chart(execute, tmp_path):
+    sizes = ("--tokens", 64, "--latency-tokens", 16, "--hidden", 16, "--vocab", 100)
+    short = ("--clients", 2, "--seconds", 0.1, "--patience", 60)
+    execute("bench/serving.py", "--device", "cpu", *sizes, *short, "--out", tmp_path)
+    results = json.loads((tmp_path / "serving.json").read_text())
+    assert results["summary"]["processes_over_in_process"] > 0
+    assert [client["wrong"] for client in results["processes"]["clients"]] == [0, 0]
+    assert len(results["latency"]["runs"]) == 6
+    execute("bench/serving.py", "--draw", "--out", tmp_path)
+    assert (tmp_path / "latency.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_reference_has_every_public_name():
