@@ -15,7 +15,7 @@ void AddStages(const v1::Report& report, Sample& sample) {
 }  // namespace
 
 Caller::Caller(const Settings& settings, const Point& point, Stock& stock, Executor* engine,
-               const Placement& placement, uint64_t seed)
+               const Placement& placement, int index)
     : settings_(settings),
       point_(point),
       engine_(engine),
@@ -23,7 +23,7 @@ Caller::Caller(const Settings& settings, const Point& point, Stock& stock, Execu
       backend_(OpenBackend(placement)),
       replies_(point.mix.size()),
       last_seconds_(point.mix.size()),
-      random_(seed) {
+      random_((settings.seed << 16) + index + 1) {
   std::vector<double> shares;
   for (const Workload& workload : point.mix) {
     items_.push_back(&stock.Get(workload));
@@ -31,6 +31,7 @@ Caller::Caller(const Settings& settings, const Point& point, Stock& stock, Execu
     if (engine != nullptr) continue;
     ClientOptions options = settings.client;
     options.transport = workload.transport;
+    options.rank = index;
     clients_.try_emplace(workload.transport, settings.address, options, Context{placement});
   }
   pick_ = {shares.begin(), shares.end()};

@@ -37,9 +37,9 @@ struct Sample {
 // Used by one thread at a time.
 class Caller {
  public:
-  // Connects, unless there is an `engine` to use instead.
+  // Connects, unless there is an `engine` to use instead. `index` is its rank.
   Caller(const Settings& settings, const Point& point, Stock& stock, Executor* engine,
-         const Placement& placement, uint64_t seed);
+         const Placement& placement, int index);
 
   // Sends a request drawn from the mix.
   Sample Send(Clock::time_point planned);

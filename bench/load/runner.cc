@@ -107,7 +107,7 @@ Measurement Runner::Run(const Point& point) {
   callers.reserve(point.concurrency);
   for (int i = 0; i < point.concurrency; ++i) {
     callers.emplace_back(settings_, point, stock_, settings_.in_process ? &engine_ : nullptr,
-                         placements_[i], (settings_.seed << 16) + i + 1);
+                         placements_[i], i);
   }
   std::vector<std::string> transports(point.mix.size());
   for (size_t i = 0; i < point.mix.size(); ++i) transports[i] = callers[0].TransportOf(i);

@@ -164,7 +164,8 @@ Settings ParseFlags(int argc, char** argv) {
   CLI::App app("Loads a lossd server, measures it and checks its replies.", "lossd-load");
   app.set_version_flag("--version", "lossd-load " LOSSD_VERSION);
   app.option_defaults()->always_capture_default()->group("Server");
-  app.add_option("--address", to.address, "HOST:PORT or unix:PATH")->envname("LOSSD_ADDRESS");
+  app.add_option("--address", to.address, "HOST:PORT or unix:PATH; a list spreads the clients")
+      ->envname("LOSSD_ADDRESS");
   app.add_option("--run", to.client.run, "The name on the server's dashboards");
   app.add_option("--token", to.client.token, "The server's token")->envname("LOSSD_TOKEN");
   app.add_option("--tls-ca", to.client.tls.ca, "The file that the server's certificate chains to");

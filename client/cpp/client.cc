@@ -13,13 +13,36 @@ constexpr Seconds kReportTime(2);
 
 template <class Response, class Start, class Request>
 Response AskAgainAndAgain(Session& session, Start start, const Request& request,
-                          const Context& context) {
+                          const Context& context, std::string* answered_by = nullptr) {
   const Patience patience = session.PatienceFor(context);
   Response response;
   session.Retrying(patience, [&](const auto& connection) {
     response = Ask<Response>(connection->channel(), start, request, patience);
+    if (answered_by != nullptr) *answered_by = connection->address();
   });
   return response;
+}
+
+// Runs `work` with a short-lived client of each replica but `own`. Returns those that are away.
+std::vector<std::string> OnTheOthers(Session& session, const std::string& own,
+                                     const Context& context,
+                                     const std::function<void(Client&)>& work) {
+  ClientOptions options = session.options();
+  options.reconnect_seconds = 0;
+  if (options.transport != Transport::kGrpc) options.transport = Transport::kAuto;
+  std::vector<std::string> away;
+  for (const std::string& address : session.replicas().InOrder()) {
+    if (address == own) continue;
+    try {
+      Client other(address, options, context);
+      work(other);
+      session.sent += other.traffic().sent;
+    } catch (const Error& error) {
+      if (error.code() != Code::kUnavailable && error.code() != Code::kDeadlineExceeded) throw;
+      away.push_back(address);
+    }
+  }
+  return away;
 }
 
 Result ForwardOn(std::shared_ptr<Session> session, const Request& request, const Context& context) {
@@ -62,16 +85,32 @@ RemoteHead Client::PutHead(const std::string& name, const HeadParts& parts,
   OnBackend({{"weight", parts.weight}}, "weight", *backend);
   if (parts.bias) OnBackend({{"bias", *parts.bias}}, "bias", *backend);
   const Patience patience = session_->PatienceFor(context);
-  v1::Head head;
+  v1::Head info;
+  std::string own;
   session_->Retrying(patience, [&](const auto& connection) {
-    head = PutNamedHead(*session_, *connection, name, parts, *backend, patience);
+    info = PutNamedHead(*session_, *connection, name, parts, *backend, patience);
+    own = connection->address();
   });
-  return RemoteHead(std::move(head));
+  session_->replicas().NoteHead(own, name, info.id());
+  RemoteHead head(info);
+  head.missed = OnTheOthers(*session_, own, context, [&](Client& other) {
+    // Every rank of a job may be putting the same head.
+    const auto is_same = [&](const RemoteHead& held) {
+      return held.info.name() == name && held.info.id() == info.id();
+    };
+    if (std::ranges::none_of(other.ListHeads(context), is_same))
+      other.PutHead(name, parts, context);
+  });
+  return head;
 }
 
 std::vector<RemoteHead> Client::ListHeads(const Context& context) {
-  const auto response = AskAgainAndAgain<v1::ListHeadsResponse>(*session_, &Stub::AsyncListHeads,
-                                                                v1::ListHeadsRequest(), context);
+  std::string own;
+  const auto response = AskAgainAndAgain<v1::ListHeadsResponse>(
+      *session_, &Stub::AsyncListHeads, v1::ListHeadsRequest(), context, &own);
+  for (const v1::Head& head : response.heads()) {
+    session_->replicas().NoteListed(own, head.name(), head.id());
+  }
   return {response.heads().begin(), response.heads().end()};
 }
 
@@ -88,7 +127,20 @@ RemoteHead Client::FindHead(const std::string& name, const Context& context) {
 void Client::DropHead(const std::string& name, const Context& context) {
   v1::DropHeadRequest request;
   request.set_name(name);
-  AskAgainAndAgain<v1::DropHeadResponse>(*session_, &Stub::AsyncDropHead, request, context);
+  bool dropped = false;
+  OnTheOthers(*session_, replica(), context, [&](Client& other) {
+    try {
+      other.DropHead(name, context);
+      dropped = true;
+    } catch (const Error& error) {
+      if (error.code() != Code::kNotFound) throw;
+    }
+  });
+  try {
+    AskAgainAndAgain<v1::DropHeadResponse>(*session_, &Stub::AsyncDropHead, request, context);
+  } catch (const Error& error) {
+    if (!dropped || error.code() != Code::kNotFound) throw;
+  }
 }
 
 void Client::Report(const v1::Training& training, const Context& context) {
@@ -104,6 +156,11 @@ void Client::Report(const v1::Training& training, const Context& context) {
 v1::StatusResponse Client::Status(const Context& context) {
   return AskAgainAndAgain<v1::StatusResponse>(*session_, &Stub::AsyncGetStatus, v1::StatusRequest(),
                                               context);
+}
+
+std::string Client::replica() const {
+  const std::shared_ptr<Connection> connection = session_->connection();
+  return connection ? connection->address() : session_->replicas().InOrder().front();
 }
 
 Transport Client::transport(const Context& context) {

@@ -17,6 +17,7 @@ class Connection {
                                           const Patience& patience);
 
   const Channel& channel() const { return channel_; }
+  const std::string& address() const { return channel_.address; }
   const std::string& lease() const { return lease_id_; }
   Regions& regions() { return regions_; }
 

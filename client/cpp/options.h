@@ -1,6 +1,7 @@
 // How a client reaches its server.
 #pragma once
 
+#include <optional>
 #include <string>
 
 namespace lossd {
@@ -34,6 +35,8 @@ struct ClientOptions {
   std::string token = {};
   std::string run = {};  // the label of the training metrics
   TlsFiles tls = {};
+  // Chooses among several addresses. By default the environment's RANK, or else 0.
+  std::optional<int> rank = {};
 };
 
 // Bytes of tensors, over any transport.

@@ -109,7 +109,12 @@ Result RemoteStep::Send(const std::shared_ptr<Connection>& connection, const Pre
     if (tensor.head) {
       message.set_named_head(tensor.head->name);
       message.set_dtype(static_cast<v1::DType>(tensor.dtype));
-      if (heads_.contains(name)) message.set_head(heads_.at(name));
+      if (heads_.contains(name)) {
+        message.set_head(heads_.at(name));
+      } else if (const auto seen =
+                     session_->replicas().SeenElsewhere(connection->address(), tensor.head->name)) {
+        message.set_head(seen->id);
+      }
     } else if (const auto turn = prepared.turns.find(name); turn != prepared.turns.end()) {
       courier.Add(name, tensor, message, courier.shares_memory(), turn->second);
     } else if (!prepared.weights.contains(name)) {
@@ -137,6 +142,25 @@ Result RemoteStep::Send(const std::shared_ptr<Connection>& connection, const Pre
   return result;
 }
 
+// The server does the same check, but cannot say where the client has come from.
+void RemoteStep::RequireSameHeads(const Connection& connection, const Request& request,
+                                  const Patience& patience) const {
+  for (const auto& [input, tensor] : request.inputs) {
+    if (!tensor.head) continue;
+    const std::string& name = tensor.head->name;
+    const auto seen = session_->replicas().SeenElsewhere(connection.address(), name);
+    if (!seen) continue;
+    const auto held = Ask<v1::ListHeadsResponse>(connection.channel(), &Stub::AsyncListHeads,
+                                                 v1::ListHeadsRequest(), patience);
+    const auto found = std::ranges::find(held.heads(), name, &v1::Head::name);
+    if (found == held.heads().end() || found->id() == seen->id) continue;
+    Fail(Code::kFailedPrecondition,
+         "{}: the client has moved from {} to {}, whose head '{}' is not the one that it last "
+         "used; put the head again, or connect anew to take this one",
+         input, seen->address, connection.address(), name);
+  }
+}
+
 Result RemoteStep::Forward(const Request& request, const Context& context) {
   RefuseIfForked();
   const std::unique_ptr<Backend> backend = OpenBackend(context.placement);
@@ -144,7 +168,12 @@ Result RemoteStep::Forward(const Request& request, const Context& context) {
   Prepared prepared = Prepare(request, *backend);
   Result result;
   session_->Retrying(patience, [&](const auto& connection) {
+    RequireSameHeads(*connection, prepared.request, patience);
     result = Send(connection, prepared, *backend, patience);
+    for (const auto& [name, tensor] : prepared.request.inputs) {
+      if (!tensor.head) continue;
+      session_->replicas().NoteHead(connection->address(), tensor.head->name, HeadOf(name));
+    }
   });
 
   request_ = {request.loss, {}, request.gradients, request.execution};

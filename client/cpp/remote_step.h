@@ -37,6 +37,8 @@ class RemoteStep : public Step {
   Prepared Repeat(const TensorMap& inputs, Backend& backend) const;
   Result Send(const std::shared_ptr<Connection>& connection, const Prepared& prepared,
               Backend& backend, const Patience& patience);
+  void RequireSameHeads(const Connection& connection, const Request& request,
+                        const Patience& patience) const;
   Gradients Fetch(const TensorMap& upstream, const std::optional<v1::Accumulation>& accumulation,
                   Backend& backend, const Patience& patience);
 

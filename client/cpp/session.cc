@@ -31,16 +31,43 @@ ClientOptions Checked(ClientOptions options) {
   return options;
 }
 
+// As against an error that every replica would give.
+bool IsAboutOneReplica(const Error& error) {
+  return error.code() == Code::kUnavailable || error.code() == Code::kDeadlineExceeded ||
+         error.code() == Code::kDataLoss || error.code() == Code::kResourceExhausted ||
+         error.about("transport");
+}
+
 }  // namespace
 
-Session::Session(std::string address, ClientOptions options, const Context& context)
-    : address_(std::move(address)),
+Session::Session(const std::string& addresses, ClientOptions options, const Context& context)
+    : replicas_(addresses, options.rank),
       options_(Checked(std::move(options))),
       first_device_(context.placement.device) {
-  const Patience patience(Seconds(options_.connect_seconds), context);
-  connection_ = Connection::Open(address_, options_, patience);
-  // Starting a GPU can take longer than connecting may.
-  connection_->regions().TransportFor(first_device_, PatienceFor(context));
+  // With a short `call_seconds`, each replica still gets its time.
+  const Seconds each(options_.connect_seconds + options_.call_seconds);
+  connection_ = OpenAny({each * replicas_.InOrder().size(), context});
+  replicas_.Prefer(connection_->address());
+}
+
+std::shared_ptr<Connection> Session::OpenAny(const Patience& patience) {
+  std::string causes;
+  for (const std::string& address : replicas_.InOrder()) {
+    try {
+      auto opened =
+          Connection::Open(address, options_, patience.AtMost(Seconds(options_.connect_seconds)));
+      // Starting a GPU can take longer than connecting may.
+      opened->regions().TransportFor(first_device_,
+                                     patience.AtMost(Seconds(options_.call_seconds)));
+      return opened;
+    } catch (const Error& error) {
+      if (!replicas_.several() || !IsAboutOneReplica(error)) throw;
+      replicas_.Avoid(address);
+      if (patience.over()) throw;
+      causes += fmt::format("\n  {}: {}", address, error.what());
+    }
+  }
+  Fail(Code::kUnavailable, "no replica can be used:{}", causes);
 }
 
 std::shared_ptr<Connection> Session::connection() const {
@@ -54,10 +81,10 @@ std::shared_ptr<Connection> Session::Connected(const Patience& patience) {
   for (Seconds pause(0.02);; BackOff(pause, patience.context)) {
     if (std::shared_ptr<Connection> current = connection()) return current;
     try {
-      auto opened =
-          Connection::Open(address_, options_, patience.AtMost(Seconds(options_.connect_seconds)));
+      const std::shared_ptr<Connection> opened = OpenAny(patience);
       const std::lock_guard lock(mutex_);
       if (!connection_) connection_ = opened;
+      replicas_.Prefer(connection_->address());
       return connection_;
     } catch (const Error& error) {
       const bool in_time = std::chrono::system_clock::now() + 2 * pause < waiting.deadline;
@@ -82,10 +109,13 @@ void Session::Retrying(const Patience& patience, const Attempt& attempt) {
       }
       const bool missing = error.code() == Code::kNotFound;
       if (missing && (error.about("named_head") || error.about("accumulator"))) throw;
-      if (!missing && error.code() != Code::kUnavailable) throw;
+      const bool failed = error.code() == Code::kUnavailable ||
+                          (error.code() == Code::kDataLoss && replicas_.several());
+      if (!missing && !failed) throw;
       connection->ForgetCached();
       if (const std::lock_guard lock(mutex_);
-          connection_ == connection && (!missing || error.about("lease"))) {
+          connection_ == connection && (failed || error.about("lease"))) {
+        if (failed) replicas_.Avoid(connection->address());
         connection_.reset();
       }
       if (++losses == kMostLosses) throw;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "client/cpp/connection.h"
+#include "client/cpp/replicas.h"
 
 namespace lossd {
 
@@ -11,14 +12,16 @@ class Session {
   using Attempt = std::function<void(const std::shared_ptr<Connection>&)>;
 
   // Connects, and probes the transports for the context's device.
-  Session(std::string address, ClientOptions options, const Context& context);
+  Session(const std::string& addresses, ClientOptions options, const Context& context);
 
   const ClientOptions& options() const { return options_; }
+  Replicas& replicas() { return replicas_; }
   Patience PatienceFor(const Context& context) const {
     return {Seconds(options_.call_seconds), context};
   }
 
   // Runs `attempt` again if the server was busy, went away, or lost what the client can resend.
+  // The next connection may be to another replica.
   void Retrying(const Patience& patience, const Attempt& attempt);
   // Null while the server is away.
   std::shared_ptr<Connection> connection() const;
@@ -33,9 +36,10 @@ class Session {
   std::atomic<int64_t> received = 0;
 
  private:
+  std::shared_ptr<Connection> OpenAny(const Patience& patience);
   std::shared_ptr<Connection> Connected(const Patience& patience);
 
-  const std::string address_;
+  Replicas replicas_;
   const ClientOptions options_;
   const Device first_device_;
   mutable std::mutex mutex_;

@@ -33,7 +33,6 @@ std::shared_ptr<grpc::ChannelCredentials> CredentialsFor(const TlsFiles& tls) {
 
 std::unique_ptr<Stub> NewStub(const std::string& address, const ClientOptions& options) {
   RefuseIfForked();
-  if (address.empty()) Refuse("address: got nothing, want HOST:PORT or unix:PATH");
   const std::string& token = options.token;
   if (std::any_of(token.begin(), token.end(), [](char c) { return c <= ' ' || c > '~'; })) {
     Refuse("token: got a space, a line break or the like, want printable ASCII");

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include "client/cpp/client.h"
+#include "client/cpp/replicas.h"
+#include "kernels/fail.h"
 #include "server/checkpoint/load.h"
 #include "server/cli/commands.h"
 #include "server/cli/status.h"
@@ -21,8 +23,11 @@ struct Target {
 // The token has no flag, as other users can read a command line.
 std::shared_ptr<Target> AddTarget(CLI::App& command, const char* address_name) {
   auto target = std::make_shared<Target>();
-  if (const char* token = std::getenv("LOSSD_TOKEN")) target->options.token = CLI::detail::trim_copy(token);
-  command.add_option(address_name, target->address, "The server; LOSSD_TOKEN gives the token")
+  if (const char* token = std::getenv("LOSSD_TOKEN"))
+    target->options.token = CLI::detail::trim_copy(token);
+  command
+      .add_option(address_name, target->address,
+                  "The server, or a list of replicas; LOSSD_TOKEN gives the token")
       ->envname("LOSSD_ADDRESS")
       ->capture_default_str();
   TlsFiles& tls = target->options.tls;
@@ -53,18 +58,27 @@ void Put(const Target& target, const std::string& spec) {
                    done < bytes ? "\r" : "\n");
       });
   const NamedHead& head = loaded.head;
-  Print(
+  const RemoteHead put =
       client.PutHead(head.name, {loaded.weight, head.bias, head.logit_scale,
-                                 head.softcap == 0 ? std::nullopt : std::optional(head.softcap)}));
+                                 head.softcap == 0 ? std::nullopt : std::optional(head.softcap)});
+  Print(put);
+  if (put.missed.empty()) return;
+  Fail(Code::kUnavailable, "the head did not reach {}", fmt::join(put.missed, ", "));
+}
+
+void List(const Target& target) {
+  const std::vector<std::string> addresses = SplitAddresses(target.address);
+  for (const std::string& address : addresses) {
+    if (addresses.size() > 1) fmt::print("{}:\n", address);
+    for (const RemoteHead& head : Client(address, target.options).ListHeads()) Print(head);
+  }
 }
 
 void AddHeads(CLI::App& app) {
   CLI::App* heads = app.add_subcommand("heads", "List, put or drop a server's named heads");
   heads->require_subcommand(1);
   CLI::App* list = heads->add_subcommand("list", "One line for each");
-  list->final_callback([target = AddTarget(*list, "--address")] {
-    for (const RemoteHead& head : Client(target->address, target->options).ListHeads()) Print(head);
-  });
+  list->final_callback([target = AddTarget(*list, "--address")] { List(*target); });
   const auto argument = std::make_shared<std::string>();
   CLI::App* put = heads->add_subcommand("put", "Read a head from a checkpoint here, and send it");
   put->add_option("head", *argument, "NAME=PATH or NAME=PATH#TENSOR")->required();
@@ -89,7 +103,8 @@ void AddClientCommands(CLI::App& app, int& status) {
           ->check(CLI::PositiveNumber);
   show->final_callback([=, &status] {
     status = ShowStatus(
-        target->address, [&] { return Client::StatusOf(target->address, target->options); },
+        SplitAddresses(target->address),
+        [&](const std::string& address) { return Client::StatusOf(address, target->options); },
         watch->count() > 0 ? std::optional(*seconds) : std::nullopt);
   });
   AddHeads(app);

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <thread>
+#include <utility>
 
 #include "kernels/fail.h"
 #include "kernels/tensor.h"
@@ -132,33 +133,54 @@ void Draw(const std::string& page) {
   std::fflush(stdout);
 }
 
+struct Watched {
+  std::string address;
+  std::optional<Status> last = {};  // nothing while the server is away
+
+  std::string Refresh(const StatusFetcher& fetch) {
+    const std::optional<Status> before = std::exchange(last, std::nullopt);
+    const Status& status = last.emplace(fetch(address));
+    const bool same = before && status.uptime_seconds() > before->uptime_seconds() &&
+                      status.forwards() >= before->forwards();
+    return Page(address, status, same ? &*before : nullptr);
+  }
+};
+
+// Every server's. If none answers and one `must`, throws the last error.
+std::string Pages(std::vector<Watched>& servers, const StatusFetcher& fetch, bool must) {
+  std::vector<std::string> pages;
+  for (Watched& server : servers) {
+    try {
+      pages.push_back(server.Refresh(fetch));
+      must = false;
+    } catch (const Error& error) {
+      if (must && &server == &servers.back()) throw;
+      pages.push_back(
+          Line("server", fmt::format("{} does not answer: {}", server.address, error.what())));
+    }
+  }
+  return fmt::format("{}", fmt::join(pages, "\n"));
+}
+
 }  // namespace
 
-int ShowStatus(const std::string& address, const std::function<Status()>& fetch,
+int ShowStatus(const std::vector<std::string>& addresses, const StatusFetcher& fetch,
                std::optional<double> watch_seconds) {
   if (watch_seconds && !(*watch_seconds >= 0.05 && *watch_seconds <= 3600)) {
     Refuse("--watch: got {}, want from 0.05 to 3600 seconds", *watch_seconds);
   }
-  // Outside the loop, so that a wrong address or token ends the command.
-  Status last = fetch();
+  std::vector<Watched> servers;
+  servers.reserve(addresses.size());
+  for (const std::string& address : addresses) servers.push_back({address});
+  // A wrong address or token ends the command.
+  const std::string first = Pages(servers, fetch, /*must=*/true);
   if (!watch_seconds) {
-    fmt::print("{}", Page(address, last, nullptr));
-    return 0;
+    fmt::print("{}", first);
+    return std::ranges::all_of(servers, [](const Watched& at) { return at.last.has_value(); }) ? 0
+                                                                                               : 1;
   }
-  Draw(Page(address, last, nullptr));
-  for (bool away = false;;) {
+  for (Draw(first);; Draw(Pages(servers, fetch, /*must=*/false))) {
     std::this_thread::sleep_for(std::chrono::duration<double>(*watch_seconds));
-    try {
-      const Status status = fetch();
-      const bool same = !away && status.uptime_seconds() > last.uptime_seconds() &&
-                        status.forwards() >= last.forwards();
-      Draw(Page(address, status, same ? &last : nullptr));
-      last = status;
-      away = false;
-    } catch (const Error& error) {
-      Draw(Line("server", fmt::format("{} does not answer: {}", address, error.what())));
-      away = true;
-    }
   }
 }
 

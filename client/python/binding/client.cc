@@ -25,13 +25,14 @@ auto OnHost(Mode mode, Function function) {
 std::shared_ptr<Client> Connect(const std::string& address, double timeout,
                                 const std::string& transport, int connections,
                                 const std::string& token, const std::string& run, const Tls& tls,
-                                const Where& where, Mode mode) {
+                                std::optional<int> rank, const Where& where, Mode mode) {
   const ClientOptions options{.call_seconds = timeout,
                               .transport = ParseTransport("transport", transport),
                               .connections = connections,
                               .token = token,
                               .run = run,
-                              .tls = std::make_from_tuple<TlsFiles>(tls)};
+                              .tls = std::make_from_tuple<TlsFiles>(tls),
+                              .rank = rank};
   return Unlocked(where, mode, [&](const Context& context) {
     return std::make_shared<Client>(address, options, context);
   });
@@ -86,9 +87,9 @@ nb::tuple Backward(GradientSum& sum, Step& step, const std::string& input,
 }  // namespace
 
 void BindClient(nb::module_& module) {
-  nb::class_<RemoteHead>(module, "Head").def("info", [](const RemoteHead& head) {
-    return ToDict(head.info);
-  });
+  nb::class_<RemoteHead>(module, "Head")
+      .def("info", [](const RemoteHead& head) { return ToDict(head.info); })
+      .def_ro("missed", &RemoteHead::missed);
   nb::class_<Client, Executor>(module, "Client")
       .def("put_head", PutHead, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
            nb::arg())
@@ -97,6 +98,7 @@ void BindClient(nb::module_& module) {
       .def("drop_head", DropHead)
       .def("report", Report)
       .def("status", Status)
+      .def("replica", &Client::replica)
       .def("transport", TransportOf)
       .def("traffic", [](const Client& client) {
         return std::pair(client.traffic().sent, client.traffic().received);
@@ -108,7 +110,8 @@ void BindClient(nb::module_& module) {
       .def("terms", &GradientSum::terms)
       .def("lost", &GradientSum::lost)
       .def("discard", &GradientSum::Discard);
-  module.def("connect", Connect);
+  module.def("connect", Connect, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+             nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
 }
 
 }  // namespace lossd::python

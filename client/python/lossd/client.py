@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 import warnings
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lossd import _core
@@ -52,6 +53,25 @@ def _current_gpu(start: bool) -> int:
     return torch.cuda.current_device() if usable else -1
 
 
+def _joined(address: object) -> str:
+    parts = [address] if isinstance(address, str) else address
+    if not isinstance(parts, list | tuple) or not all(isinstance(part, str) for part in parts):
+        want = "HOST:PORT or unix:PATH, or a list of them"
+        raise InvalidArgumentError(f"address: got {address!r}, want {want}")
+    return ",".join(parts)
+
+
+def _rank(given: object) -> int | None:
+    """None leaves it to the environment's RANK."""
+    if given is None:
+        group = sys.modules.get("torch.distributed")
+        joined = group is not None and group.is_available() and group.is_initialized()
+        return int(group.get_rank()) if group is not None and joined else None
+    if not isinstance(given, int) or not 0 <= given < 2**31:
+        raise InvalidArgumentError(f"rank: got {given!r}, want an integer from 0")
+    return given
+
+
 class Traffic(NamedTuple):
     """Bytes of tensors, over any transport."""
 
@@ -64,7 +84,7 @@ class Client:
 
     def __init__(
         self,
-        address: str,
+        address: str | Sequence[str],
         timeout: float = 600.0,
         *,
         token: str | None = None,
@@ -74,16 +94,15 @@ class Client:
         tls_cert: Path | None = None,
         tls_key: Path | None = None,
         connections: int = 8,
+        rank: int | None = None,
     ) -> None:
-        if not isinstance(address, str):
-            raise InvalidArgumentError(f"address: got {address!r}, want HOST:PORT or unix:PATH")
         if not timeout > 0:
             raise InvalidArgumentError(f"timeout: got {timeout}, want seconds above 0")
-        self.address = address
+        self.address = _joined(address)
         transport = _setting("transport", transport) or "auto"
         self._device = _current_gpu(start=transport == "cuda_ipc")  # of the latest call
         self._connected: _core.Client | None = _core.connect(
-            address,
+            self.address,
             timeout,
             transport,
             connections,
@@ -94,6 +113,7 @@ class Client:
                 _setting("tls_cert", tls_cert),
                 _setting("tls_key", tls_key),
             ),
+            _rank(rank),
             (self._device, 0, None),
             interrupts(),
         )
@@ -105,6 +125,11 @@ class Client:
                 f"client: got a closed one of {self.address}, want an open one"
             )
         return self._connected
+
+    @property
+    def replica(self) -> str:
+        """The one of its addresses that the client is using."""
+        return self._open.replica()
 
     @property
     def transport(self) -> str:
@@ -128,7 +153,7 @@ class Client:
         logit_scale: float = 1.0,
         softcap: float | None = None,
     ) -> Head:
-        """Copies a head to the server, where it stays until it is dropped or replaced."""
+        """Copies a head to each replica, where it stays until it is dropped or replaced."""
         from lossd.torch import _tensors
 
         tensors = {"weight": _tensors.dense(_tensors.check("weight", weight))}
@@ -142,6 +167,9 @@ class Client:
             _tensors.where(weight.device),
             interrupts(),
         )
+        if handle.missed:
+            message = f"put_head: {name!r} did not reach {', '.join(handle.missed)}"
+            warnings.warn(f"{message}, whose clients will not see it", LossdWarning, stacklevel=2)
         return Head(self, handle)
 
     def head(self, name: str) -> Head:
@@ -187,7 +215,7 @@ class Client:
 
 
 def connect(
-    address: str | None = None,
+    address: str | Sequence[str] | None = None,
     *,
     timeout: float = 600.0,
     token: str | None = None,
@@ -197,13 +225,15 @@ def connect(
     tls_cert: Path | None = None,
     tls_key: Path | None = None,
     connections: int = 8,
+    rank: int | None = None,
 ) -> Client:
     """Connects to a server, which computes this process's losses from now on.
 
     An argument that is None comes from the environment: LOSSD_ADDRESS, LOSSD_TOKEN and so on.
 
     Args:
-        address: HOST:PORT or unix:PATH. By default 127.0.0.1:50051.
+        address: HOST:PORT or unix:PATH. By default 127.0.0.1:50051. Several, in a list or with
+            commas between them, are replicas: the client uses one, and moves on if that fails.
         timeout: the limit of each forward or backward pass, in seconds.
         token: one of the server's `--token-file`.
         transport: "auto", or "cuda_ipc", "shm" or "grpc", which must then work.
@@ -211,10 +241,13 @@ def connect(
         tls_ca: turns TLS on. The PEM file of whoever signed the server's certificate.
         tls_cert: with `tls_key`, the client's own, for a server that wants one.
         connections: the most that one large transfer uses over gRPC.
+        rank: ranks take the replicas in turn. By default that of torch.distributed, or RANK.
     """
     global _default
+    if address is None or address == "":
+        address = _setting("address") or DEFAULT_ADDRESS
     _default = Client(
-        address or _setting("address") or DEFAULT_ADDRESS,
+        address,
         timeout,
         token=token,
         transport=transport,
@@ -223,6 +256,7 @@ def connect(
         tls_cert=tls_cert,
         tls_key=tls_key,
         connections=connections,
+        rank=rank,
     )
     return _default
 

@@ -1,0 +1,48 @@
+// The servers that a client may use, and what keeps a move between them safe.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace lossd {
+
+// Splits at commas. Refuses an empty part.
+std::vector<std::string> SplitAddresses(const std::string& text);
+
+// Thread-safe.
+class Replicas {
+ public:
+  // Without a `rank`, the environment's RANK counts, or else 0.
+  Replicas(const std::string& addresses, std::optional<int> rank);
+
+  // In the order in which to try them.
+  std::vector<std::string> InOrder() const;
+  bool several() const { return several_; }
+  // It is tried first from now on, or last.
+  void Prefer(const std::string& address);
+  void Avoid(const std::string& address);
+
+  // A name means the same on two replicas only if its head's id does. So the client remembers
+  // where it last saw each name, and asks any other replica for that very id.
+  void NoteHead(const std::string& address, const std::string& name, const std::string& id);
+  // As NoteHead, but leaves alone what was seen on another replica.
+  void NoteListed(const std::string& address, const std::string& name, const std::string& id);
+
+  struct Seen {
+    std::string address;
+    std::string id;
+  };
+  // Nothing if the name was last seen at `address`, whose latest version is then the right one.
+  std::optional<Seen> SeenElsewhere(const std::string& address, const std::string& name) const;
+
+ private:
+  mutable std::mutex mutex_;
+  std::vector<std::string> order_;     // guarded by mutex_
+  std::map<std::string, Seen> heads_;  // guarded by mutex_
+  const bool several_;
+};
+
+}  // namespace lossd
