@@ -286,6 +286,7 @@ REFUSED = {
     "logsumexp": lambda z, y: flat(z, y) + torch.logsumexp(z, -1).mean(),
     "positive constant": lambda z, y: flat(z * torch.ones((), requires_grad=True), y),
     "choice of columns": lambda z, y: flat(z[..., 1:], y),
+    "tanh_": lambda z, y: (torch.tanh_(z), flat(z, y))[1],
     "second softcap": lambda z, y: flat(z.tanh().tanh(), y),
     "label smoothing": lambda z, y: flat(z * 2, y, label_smoothing=0.1),
     "no cross-entropy": lambda z, y: y.float().mean(),
@@ -303,6 +304,12 @@ def test_a_head_that_cannot_be_reproduced_is_refused_and_left_alone(cause):
     with pytest.raises(lossd.InvalidArgumentError, match=f"Custom.*{cause}"):
         lossd.hf.patch(model)
     assert model(**tiny.batch()).logits is not None
+
+
+def test_a_head_that_was_given_more_rows_uses_them_all():
+    model = with_loss(flat)
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().repeat(2, 1))
+    assert_patch_changes_nothing(model, tiny.batch())
 
 
 def test_a_hook_on_the_head_takes_effect_or_is_refused():

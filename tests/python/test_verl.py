@@ -98,6 +98,14 @@ def test_a_patched_model_keeps_its_bias_scale_and_softcap(kind, fuse):
         tiny.assert_same_gradients(tiny.gradients(fused), want_gradients, 1e-4)
 
 
+def test_a_vocabulary_that_grows_after_the_patch_counts_in_full(fuse):
+    model, ids = tiny.model(), tiny.batch()["input_ids"]
+    fuse(model).resize_token_embeddings(2 * tiny.V, mean_resizing=False)
+    want, _ = tiny.logp_and_entropy(model.lm_head(model.model(ids)[0]), ids.roll(-1, -1))
+    got = model(input_ids=ids, return_dict=True).log_probs
+    torch.testing.assert_close(got, want, rtol=0, atol=1e-4)
+
+
 def test_a_model_without_weights_yet_can_be_patched(fuse):
     with torch.device("meta"):
         model = tiny.model("cohere", logit_scale=0.3)

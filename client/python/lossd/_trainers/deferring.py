@@ -45,7 +45,7 @@ class Deferral:
         autocast = contextlib.nullcontext if kind == "meta" else _autocast_now(kind)
         return DeferredLogits(
             input,
-            Transform(head.linear_of(self.model).out_features),
+            Transform(head.shape_of(self.model)[0]),
             type(self.model).__name__,
             functools.partial(self._cross_entropy, autocast),
         )
@@ -133,7 +133,7 @@ class Rehearsal(Deferral):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        width = head.linear_of(model).in_features
+        width = head.shape_of(model)[1]
         self.ids = torch.zeros(1, 2, dtype=torch.int64, device="cpu")
         # Exact in any floating type, and no multiple of its own normalisation.
         self.hidden = (torch.arange(2 * width, device="cpu") % 7 - 2.0).view(1, 2, width)

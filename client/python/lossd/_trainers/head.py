@@ -64,6 +64,13 @@ def linear_of(model: Any) -> nn.Linear:
     return head
 
 
+def shape_of(model: Any) -> tuple[int, int]:
+    """V and H. A `Linear`'s own attributes go stale when it is given another weight."""
+    linear = linear_of(model)
+    shape = linear.weight.shape  # flat between FSDP's passes
+    return (shape[0], shape[1]) if len(shape) == 2 else (linear.out_features, linear.in_features)
+
+
 def _problem(head: Any) -> str | None:
     if head is None:
         return "got none, want a language model with one, such as AutoModelForCausalLM gives"

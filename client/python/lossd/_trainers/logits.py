@@ -25,6 +25,12 @@ class Transform:
     columns: int
     scale: float = 1.0
     outer: float | None = None
+    sliced: bool = False  # if not, all of the weight's rows count, even if it has grown since
+
+    def first(self, columns: int) -> Transform:
+        if columns == self.columns:
+            return self
+        return dataclasses.replace(self, columns=columns, sliced=True)
 
     def times(self, factor: float) -> Transform:
         if self.outer is None:
@@ -42,7 +48,7 @@ class Transform:
         return 1.0 if math.isclose(scale, 1.0, rel_tol=1e-12) else scale  # as for 1 / 49 * 49
 
     def cut(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        if weight.shape[0] == self.columns:
+        if not self.sliced:
             return weight, bias
         return weight[: self.columns], None if bias is None else bias[: self.columns]
 
@@ -78,7 +84,8 @@ class DeferredLogits:
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        name = function.__name__.strip("_")
+        # In-place functions keep their last underscore, and so are refused.
+        name = function.__name__.removeprefix("__").removesuffix("__")
         if args and isinstance(args[0], cls):
             if function is torch.nn.functional.cross_entropy:
                 return args[0].cross_entropy(*args, **kwargs)
@@ -135,7 +142,7 @@ class DeferredLogits:
             last = parts[-1]
             if not isinstance(last, slice) or last.start or last.step not in (None, 1):
                 self.refuse("a choice of columns")
-            transform = dataclasses.replace(transform, columns=len(range(transform.columns)[last]))
+            transform = transform.first(len(range(transform.columns)[last]))
             parts[-1] = slice(None)
         return dataclasses.replace(self, hidden=self.hidden[tuple(parts)], transform=transform)
 
