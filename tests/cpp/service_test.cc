@@ -86,7 +86,8 @@ TEST_F(ServiceTest, ASumIsWholeOrLostWhereverMemoryRunsOut) {
     sum.Add(*client_.Forward(request_, {}).step, "lin_weight", request_.inputs, Ones(), {});
     const Result last = client_.Forward(request_, {});
     const auto collect = [&] {
-      const Gradients all = sum.Collect(*last.step, "lin_weight", DType::kF32, request_.inputs, Ones(), {});
+      const Gradients all =
+          sum.Collect(*last.step, "lin_weight", DType::kF32, request_.inputs, Ones(), {});
       EXPECT_EQ(Convert<double>(all.tensors.at("lin_weight")), twice);
     };
     allocator_.allowed = allowed;
@@ -138,7 +139,8 @@ TEST(AccessTest, OnlyThisHostsAddressesAreOnThisHost) {
   for (const char* peer : {"unix:", "ipv4:127.0.0.1:1", "ipv4:127.8.0.9:50051"}) {
     EXPECT_TRUE(IsOnThisHost(peer)) << peer;
   }
-  for (const char* peer : {"", "ipv4:", "ipv4:203.0.113.7:1", "ipv6:%5B2001:db8::1%5D:1", "ipv6:["}) {
+  for (const char* peer :
+       {"", "ipv4:", "ipv4:203.0.113.7:1", "ipv6:%5B2001:db8::1%5D:1", "ipv6:["}) {
     EXPECT_FALSE(IsOnThisHost(peer)) << peer;
   }
 }

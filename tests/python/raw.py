@@ -46,7 +46,7 @@ class Wire:
         return list(self.call(name, iter([{"begin": {"lease": self.lease} | begin}, *more])))
 
     def open(self, name, first):
-        """A stream that stays open: a queue for more messages, or None to close, and the replies."""
+        """A stream that stays open: a queue for messages, or None to close, and the replies."""
         more = queue.SimpleQueue()
         more.put(first)
         return more, self.call(name, iter(more.get, None))

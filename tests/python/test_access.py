@@ -113,7 +113,8 @@ def pem(tmp_path_factory):
     for name in ("ca", "rogue", "server", "client"):
         command = (
             "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 "
-            f"-subj /CN={name} -keyout {name}.key -out {name}.crt -addext subjectAltName=IP:127.0.0.1"
+            f"-subj /CN={name} -keyout {name}.key -out {name}.crt "
+            "-addext subjectAltName=IP:127.0.0.1"
         )
         signer = " -CA ca.crt -CAkey ca.key" if name in ("server", "client") else ""
         subprocess.run((command + signer).split(), cwd=folder, check=True, capture_output=True)

@@ -119,7 +119,7 @@ def test_an_optimiser_does_not_step_without_the_sum(device, client):
     optimiser = torch.optim.SGD(model.parameters(), lr=1)
     before = model.head.weight.clone()
     accumulate(client, model, range(2))
-    with pytest.raises(lossd.Error, match="sum of 2 gradients .* when the optimiser took its step"):
+    with pytest.raises(lossd.Error, match=r"sum of 2 gradients .* when the optimiser took its"):
         optimiser.step()
     assert torch.equal(model.head.weight, before)
     optimiser.zero_grad()
@@ -181,16 +181,19 @@ def test_a_sum_that_a_restart_lost_raises_until_the_gradients_are_cleared(tmp_pa
 
 def test_a_backward_that_timed_out_spoils_the_sum():
     model = Model()
-    with Server() as server, lossd.connect(server.address, timeout=2) as client:
-        with client.accumulate(model.head.weight):
-            model(0).backward()
-            loss = model(1)
-            server.process.send_signal(signal.SIGSTOP)
-            with pytest.raises(lossd.Error, match="did not answer in time"):
-                loss.backward(retain_graph=True)
-            server.process.send_signal(signal.SIGCONT)
-            with pytest.raises(lossd.Error, match="was lost, as an earlier call failed"):
-                loss.backward()
+    with (
+        Server() as server,
+        lossd.connect(server.address, timeout=2) as client,
+        client.accumulate(model.head.weight),
+    ):
+        model(0).backward()
+        loss = model(1)
+        server.process.send_signal(signal.SIGSTOP)
+        with pytest.raises(lossd.Error, match="did not answer in time"):
+            loss.backward(retain_graph=True)
+        server.process.send_signal(signal.SIGCONT)
+        with pytest.raises(lossd.Error, match="was lost, as an earlier call failed"):
+            loss.backward()
 
 
 def test_what_cannot_be_summed_is_refused(shared_server):
@@ -204,9 +207,11 @@ def test_what_cannot_be_summed_is_refused(shared_server):
         ):
             with pytest.raises(ValueError, match="weight: got"), client.accumulate(weight):
                 pass
-        with pytest.warns(lossd.LossdWarning, match="no loss in the block"):
-            with client.accumulate(model.embedding.weight):
-                model(0).backward()
+        with (
+            pytest.warns(lossd.LossdWarning, match="no loss in the block"),
+            client.accumulate(model.embedding.weight),
+        ):
+            model(0).backward()
         assert_sum_of(model, [0])
 
 

@@ -174,7 +174,7 @@ def test_another_head_of_the_same_name_and_version_is_refused(other, fleet):
             open_step.backward()
         assert hidden.grad is None
         for handle in (head, client.head("teacher"), *client.heads()):
-            with pytest.raises(lossd.Error, match="has moved from .*'teacher' is not the one"):
+            with pytest.raises(lossd.Error, match=r"has moved from .*'teacher' is not the one"):
                 with_head(case, handle)
         with pytest.warns(lossd.LossdWarning, match=f"did not reach {fleet.addresses[0]}"):
             client.put_head(**same)

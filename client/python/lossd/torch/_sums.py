@@ -60,8 +60,8 @@ class Sum:
         self.told = True
         state = "was lost" if self.core.lost() else "was still on the server"
         error = Error(
-            f"accumulate: the sum of {self.core.terms()} gradients of the head {state} when {when}; "
-            "run the last micro-batch outside the block, before the gradients are used"
+            f"accumulate: the sum of {self.core.terms()} gradients of the head {state} "
+            f"when {when}; run the last micro-batch outside the block, before gradients are used"
         )
         error.code = "failed_precondition"
         return error

@@ -87,7 +87,7 @@ class Pending(Generic[T]):
         return self._future.done()
 
     def result(self) -> T:
-        """Waits, and returns or raises what the function did. Its tensors suit the current stream."""
+        """Waits, then returns or raises what the function did, ready for the current stream."""
         value, finished = self._future.result()
         if any(_tensors.version(tensor) != was for tensor, was in self._inputs):
             raise InvalidArgumentError("submit: an argument was changed in place before result()")
