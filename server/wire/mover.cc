@@ -7,53 +7,43 @@
 
 namespace lossd::wire {
 
-// Streams are never destroyed, as memory is freed on the one it was taken for.
-class Mover::Pool {
- public:
-  static Pool& Get() {
-    static auto& pool = *new Pool;
-    return pool;
-  }
+namespace {
 
-  Kit Take(Device device) {
-    std::unique_lock lock(mutex_);
-    std::vector<Kit>& idle = idle_[device];
-    if (idle.empty()) {
-      lock.unlock();
-      return {CreateStream(device), nullptr};
-    }
-    Kit kit = std::move(idle.back());
-    idle.pop_back();
-    return kit;
-  }
+// An idle T of the device, or else a new one, which is idle again once the result is dropped. None
+// is ever destroyed: memory is freed on the stream that it was taken for, and unpinning stalls a
+// GPU.
+template <class T, class Make>
+std::shared_ptr<T> Borrow(Device device, Make make) {
+  static auto& mutex = *new std::mutex;
+  static auto& idle = *new std::map<Device, std::vector<T*>>;
+  const auto give_back = [device](T* item) {
+    const std::lock_guard lock(mutex);
+    idle[device].push_back(item);
+  };
+  std::unique_lock lock(mutex);
+  T* item = idle[device].empty() ? nullptr : idle[device].back();
+  if (item != nullptr) idle[device].pop_back();
+  lock.unlock();
+  return {item != nullptr ? item : new T(make()), give_back};
+}
 
-  void Return(Device device, Kit kit) {
-    const std::lock_guard lock(mutex_);
-    idle_[device].push_back(std::move(kit));
-  }
+}  // namespace
 
- private:
-  std::mutex mutex_;
-  std::map<Device, std::vector<Kit>> idle_;  // guarded by mutex_
-};
-
-Mover::Mover(Device device)
+Mover::Mover(Device device, Allocator* allocator)
     : device_(device),
-      kit_(Pool::Get().Take(device)),
-      backend_(OpenBackend({device, kit_.stream})) {}
+      stream_(Borrow<void*>(device, [&] { return CreateStream(device); })),
+      backend_(OpenBackend({device, *stream_, allocator})) {}
 
-Mover::~Mover() { Pool::Get().Return(device_, std::move(kit_)); }
-
-char* Mover::Pinned() {
-  if (!kit_.pinned) kit_.pinned = backend_->AllocatePinned(kChunkBytes);
-  return static_cast<char*>(kit_.pinned->data());
+std::shared_ptr<Buffer> Mover::Pinned() {
+  return Borrow<Buffer>(device_, [&] { return backend_->AllocatePinned(kChunkBytes); });
 }
 
 void Mover::Store(void* to, std::string_view bytes) {
   if (device_.is_cpu()) return Copy(to, bytes.data(), std::ssize(bytes));
   for (size_t at = 0; at < bytes.size(); at += kChunkBytes) {
-    const size_t size = bytes.copy(Pinned(), kChunkBytes, at);
-    Copy(static_cast<char*>(to) + at, Pinned(), size);
+    const auto pinned = Pinned();
+    char* staged = static_cast<char*>((*pinned)->data());
+    Copy(static_cast<char*>(to) + at, staged, bytes.copy(staged, kChunkBytes, at));
   }
 }
 
@@ -66,8 +56,10 @@ void Mover::Load(const void* from, int64_t bytes, std::string& to) {
   }
   for (int64_t at = 0; at < bytes; at += kChunkBytes) {
     const int64_t size = std::min(kChunkBytes, bytes - at);
-    Copy(Pinned(), first + at, size);
-    to.append(Pinned(), size);
+    const auto pinned = Pinned();
+    char* staged = static_cast<char*>((*pinned)->data());
+    Copy(staged, first + at, size);
+    to.append(staged, size);
   }
 }
 

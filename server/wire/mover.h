@@ -10,13 +10,12 @@ namespace lossd::wire {
 
 inline constexpr int64_t kChunkBytes = 1 << 20;
 
-// Borrows a stream and a pinned buffer of its own, so that it waits for nobody else's work.
+// Borrows a stream of its own, so that it waits for nobody else's work.
 class Mover {
  public:
-  explicit Mover(Device device);
+  explicit Mover(Device device, Allocator* allocator = nullptr);
   Mover(const Mover&) = delete;
   Mover& operator=(const Mover&) = delete;
-  ~Mover();
 
   Backend& backend() const { return *backend_; }
 
@@ -26,16 +25,11 @@ class Mover {
   void Copy(void* to, const void* from, int64_t bytes);
 
  private:
-  struct Kit {
-    void* stream = nullptr;
-    Buffer pinned;  // kChunkBytes, on first use
-  };
-  class Pool;
-
-  char* Pinned();
+  // kChunkBytes, for one copy: a lease's or a region's Mover lives for days.
+  std::shared_ptr<Buffer> Pinned();
 
   Device device_;
-  Kit kit_;
+  std::shared_ptr<void*> stream_;
   std::unique_ptr<Backend> backend_;
 };
 
