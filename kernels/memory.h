@@ -33,7 +33,7 @@ using Buffer = std::shared_ptr<Block>;
 class Allocator {
  public:
   virtual ~Allocator() = default;
-  // Throws OutOfMemory when there is none left.
+  // Throws OutOfMemory when there is none left. Null leaves this one to lossd.
   virtual Buffer Allocate(int64_t bytes) = 0;
 };
 

@@ -30,7 +30,8 @@ DeviceInfo CpuBackend::info() const {
 }
 
 Buffer CpuBackend::Allocate(int64_t bytes) {
-  return allocator_ != nullptr ? allocator_->Allocate(bytes) : AllocateOnHost(bytes);
+  if (Buffer given = allocator_ != nullptr ? allocator_->Allocate(bytes) : nullptr) return given;
+  return AllocateOnHost(bytes);
 }
 
 void CpuBackend::Trim() { malloc_trim(0); }

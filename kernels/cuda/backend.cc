@@ -72,7 +72,7 @@ DeviceInfo CudaBackend::info() const {
 }
 
 Buffer CudaBackend::Allocate(int64_t bytes) {
-  if (allocator_ != nullptr) return allocator_->Allocate(bytes);
+  if (Buffer given = allocator_ != nullptr ? allocator_->Allocate(bytes) : nullptr) return given;
   return std::make_shared<PoolBlock>(gpu_, stream_, bytes);
 }
 
