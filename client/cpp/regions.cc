@@ -20,6 +20,29 @@ bool IsAboutTheTransport(const Error& error) {
          error.code() == Code::kResourceExhausted || error.code() == Code::kInternal;
 }
 
+Buffer Open(const v1::ShareResponse& response, bool on_host, Device device, int64_t bytes) {
+  wire::Mover mover(device);
+  Buffer memory =
+      on_host ? wire::MapSharedFile(wire::Handover::Take(response.handle(), response.proof()),
+                                    bytes, mover.backend())
+              : mover.backend().Import(response.handle());
+  std::string start;
+  mover.Load(memory->data(), std::ssize(response.proof()), start);
+  if (start != response.proof()) {
+    Fail(Code::kFailedPrecondition, "the memory that was opened is not the server's");
+  }
+  return memory;
+}
+
+// Throws what any call under the lease would. A lane without a transfer does nothing else.
+void RequireLease(const Channel& channel, const std::string& lease, const Patience& patience) {
+  Stream<v1::LaneRequest, v1::LaneResponse> lane(channel, &Stub::PrepareAsyncLane, patience);
+  v1::LaneRequest request;
+  request.mutable_begin()->set_lease(lease);
+  lane.Write(request);
+  lane.Finish();
+}
+
 }  // namespace
 
 std::unique_ptr<Mapping> Regions::Map(Transport transport, Device device, int64_t bytes,
@@ -37,15 +60,13 @@ std::unique_ptr<Mapping> Regions::Map(Transport transport, Device device, int64_
     mapping->stream->Broken();
   mapping->stream->set_patience({Seconds(0), {}});  // The caller's context ends with its call.
 
-  wire::Mover mover(device);
-  Buffer memory =
-      on_host ? wire::MapSharedFile(wire::Handover::Take(response.handle(), response.proof()),
-                                    bytes, mover.backend())
-              : mover.backend().Import(response.handle());
-  std::string start;
-  mover.Load(memory->data(), std::ssize(response.proof()), start);
-  if (start != response.proof()) {
-    Fail(Code::kFailedPrecondition, "the memory that was opened is not the server's");
+  Buffer memory;
+  try {
+    memory = Open(response, on_host, device, bytes);
+  } catch (const Error&) {
+    RequireLease(channel_, lease_,
+                 patience);  // A server that went away is no fault of the transport.
+    throw;
   }
   mapping->region = std::make_shared<wire::Region>(
       wire::Region{response.region(), bytes, std::move(memory), on_host});
@@ -64,8 +85,12 @@ Transport Regions::TransportFor(Device device, const Patience& patience) {
       found = transport;
       break;
     } catch (const Error& error) {
+      if (error.about("lease")) {
+        Fail(Code::kUnavailable, "the connection to lossd at {} was lost", channel_.address);
+      }
       if (!IsAboutTheTransport(error)) throw;
       if (wanted_ == Transport::kAuto) continue;
+      if (error.overloaded()) throw;
       Fail(Code::kFailedPrecondition, "transport: {} cannot work: {}; grpc works anywhere",
            NameOf(transport), error.what());
     }
