@@ -23,6 +23,10 @@ add_library(lossd_rpc STATIC ${rpc})
 target_link_libraries(lossd_rpc PUBLIC lossd_checkpoint lossd_stubs lossd_telemetry lossd_wire
                       PRIVATE OpenSSL::Crypto ${GRPC_REFLECTION})
 
-add_executable(lossd main.cc ${cli})
-target_link_libraries(lossd PRIVATE lossd_rpc lossd_client CLI11::CLI11 tomlplusplus::tomlplusplus)
+add_library(lossd_cli STATIC ${cli})
+target_link_libraries(lossd_cli PUBLIC lossd_rpc lossd_client CLI11::CLI11
+                      PRIVATE tomlplusplus::tomlplusplus)
+
+add_executable(lossd main.cc)
+target_link_libraries(lossd PRIVATE lossd_cli)
 set_target_properties(lossd PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -5,7 +5,9 @@
 
 namespace lossd {
 
-void AddServe(CLI::App& app, int& status);
+class Allocator;
+
+void AddServe(CLI::App& app, int& status, Allocator* allocator = nullptr);
 // Those that call a server: `status` and `heads`.
 void AddClientCommands(CLI::App& app, int& status);
 

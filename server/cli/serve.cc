@@ -123,7 +123,9 @@ int Serve(Flags flags) {
   gpr_set_log_function([](gpr_log_func_args* log) { spdlog::debug("grpc: {}", log->message); });
   // Otherwise each chunk's buffer may be mapped and faulted in afresh.
   mallopt(M_MMAP_THRESHOLD, 8 << 20);
-  mallopt(M_TRIM_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 16 << 20);
+  // Each arena but the first keeps up to that much for good, and there would be eight a core.
+  mallopt(M_ARENA_MAX, 3);
 
   // Blocked before any thread starts, so that only sigwait below sees them.
   sigset_t signals;
@@ -151,8 +153,9 @@ int Serve(Flags flags) {
 
 }  // namespace
 
-void AddServe(CLI::App& app, int& status) {
+void AddServe(CLI::App& app, int& status, Allocator* allocator) {
   const auto flags = std::make_shared<Flags>();
+  flags->server.allocator = allocator;
   CLI::App* serve = app.add_subcommand("serve", "Run a server until SIGINT or SIGTERM");
   AddFlags(*serve, *flags);
   serve->final_callback([serve, flags, &status] {

@@ -52,19 +52,20 @@ Charge Admission::Take(Tenant tenant, Count Counts::*which, int64_t amount, int6
   return {count.get(), [count, amount](void* /*count*/) { *count -= amount; }};
 }
 
-Charge Admission::Bytes(Tenant tenant, int64_t bytes) {
-  for (const auto& [flag, limit] : {std::pair("--max-request-size", limits_.request_bytes),
-                                    std::pair("--max-tenant-size", limits_.tenant_bytes)}) {
-    if (bytes <= limit) continue;
+Charge Admission::Bytes(Tenant tenant, int64_t bytes, int64_t heads) {
+  for (const auto& [flag, size, limit] :
+       {std::tuple("--max-request-size", bytes, limits_.request_bytes),
+        std::tuple("--max-tenant-size", bytes + heads, limits_.tenant_bytes)}) {
+    if (size <= limit) continue;
     Fail(Code::kResourceExhausted, "{}: the request has {}, above this server's limit of {}", flag,
-         FormatSize(bytes), FormatSize(limit));
+         FormatSize(size), FormatSize(limit));
   }
   if (const std::lock_guard lock(mutex_);
-      *counts_[tenant].lasting_bytes + bytes > limits_.tenant_bytes) {
+      *counts_[tenant].lasting_bytes + bytes + heads > limits_.tenant_bytes) {
     Fail(Code::kResourceExhausted,
          "--max-tenant-size: {} more, beside {} of named heads, sums and shared memory, is above "
          "this server's limit of {}",
-         FormatSize(bytes), FormatSize(*counts_[tenant].lasting_bytes),
+         FormatSize(bytes + heads), FormatSize(*counts_[tenant].lasting_bytes),
          FormatSize(limits_.tenant_bytes));
   }
   if (Charge charge = Take(tenant, &Counts::bytes, bytes, limits_.tenant_bytes)) return charge;
@@ -77,6 +78,15 @@ Charge Admission::LastingBytes(Tenant tenant, int64_t bytes) {
   Charge all = Bytes(tenant, bytes);
   return std::make_shared<std::pair<Charge, Charge>>(
       std::move(all), Take(tenant, &Counts::lasting_bytes, bytes, INT64_MAX));
+}
+
+Charge Admission::Pinned(Tenant tenant, const Head& head) {
+  const std::lock_guard lock(pins_mutex_);
+  std::erase_if(pins_, [](const auto& pin) { return pin.second.expired(); });
+  std::weak_ptr<void>& pin = pins_[{tenant, head.id}];
+  Charge charge = pin.lock();
+  if (!charge) pin = charge = Bytes(tenant, head.weight.bytes());
+  return charge;
 }
 
 Charge Admission::Call(Tenant tenant) {

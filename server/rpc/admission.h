@@ -36,8 +36,11 @@ class Admission {
 
   // For memory that goes when its call or step ends, and for that of a named head, a region or a
   // sum. Only the first kind is worth waiting for.
-  Charge Bytes(Tenant tenant, int64_t bytes);
+  // `heads` are the bytes of the cached weights that the request needs at the same time.
+  Charge Bytes(Tenant tenant, int64_t bytes, int64_t heads = 0);
   Charge LastingBytes(Tenant tenant, int64_t bytes);
+  // For a cached weight while it cannot be evicted. It counts once, however many steps read it.
+  Charge Pinned(Tenant tenant, const Head& head);
   Charge Call(Tenant tenant);
   Charge Lease(Tenant tenant);
 
@@ -56,6 +59,8 @@ class Admission {
   Limits limits_;
   std::mutex mutex_;
   std::map<Tenant, Counts> counts_;  // guarded by mutex_
+  std::mutex pins_mutex_;
+  std::map<std::pair<Tenant, std::string>, std::weak_ptr<void>> pins_;  // guarded by pins_mutex_
 };
 
 }  // namespace lossd

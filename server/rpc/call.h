@@ -16,8 +16,9 @@ using ServerStream = grpc::ServerReaderWriter<Response, Request>;
 
 class ServerCall {
  public:
-  ServerCall(grpc::ServerContext& context, Tenant caller, Device device, CallRecord& to_record)
-      : rpc(context), tenant(caller), mover(device), record(to_record) {}
+  ServerCall(grpc::ServerContext& context, Tenant caller, Device device, Allocator* allocator,
+             CallRecord& to_record)
+      : rpc(context), tenant(caller), mover(device, allocator), record(to_record) {}
 
   Backend& backend() const { return mover.backend(); }
   bool cancelled() const { return rpc.IsCancelled(); }

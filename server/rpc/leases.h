@@ -66,7 +66,7 @@ class Shelf {
 struct OpenStep {
   Request request;
   std::vector<HeadPtr> heads;
-  Charge charge;
+  std::vector<Charge> charges;
   std::string run;
   bool repeat = false;
   Worker* worker = nullptr;

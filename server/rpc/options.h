@@ -30,7 +30,7 @@ struct ServerOptions {
   std::string tls_client_ca = {};
   bool insecure = false;
 
-  Allocator* allocator = nullptr;          // for the workers; null: lossd's own
+  Allocator* allocator = nullptr;          // for tensors and workspace; null: lossd's own
   std::function<void()> on_fatal = [] {};  // the device has failed; health is already off
 };
 

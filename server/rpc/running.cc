@@ -96,9 +96,10 @@ bool IsSmall(const Request& request, int64_t workspace_bytes) {
       row_bytes += 8.0 * tensor.cols();
     }
   }
-  // That plan holds an fp32 weight gradient however few the rows are.
-  return rows * row_bytes <= workspace_bytes &&
-         request.execution.plan() != v1::Execution::ROW_CHUNKS;
+  // That plan holds an fp32 weight gradient however few the rows are, and tiny chunks take long.
+  const v1::Execution& execution = request.execution;
+  return rows * row_bytes <= workspace_bytes && execution.plan() != v1::Execution::ROW_CHUNKS &&
+         !execution.has_max_rows() && !execution.has_max_columns();
 }
 
 }  // namespace lossd

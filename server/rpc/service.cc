@@ -55,6 +55,7 @@ std::optional<Error> Caught(const std::function<void()>& body) {
 Service::Service(const ServerOptions& options, std::string socket_folder,
                  std::function<void()> on_fatal)
     : device_(options.device),
+      allocator_(options.allocator),
       socket_folder_(std::move(socket_folder)),
       on_fatal_(std::move(on_fatal)),
       access_(TokensOf(options)),
@@ -84,7 +85,8 @@ grpc::Status Service::Handle(const char* method, Rpc& rpc,
   };
   ++in_flight_;
   const std::optional<Error> failure = Caught([&] {
-    ServerCall call(rpc, access_.Identify(Metadata(rpc, "authorization")), device_, record);
+    ServerCall call(rpc, access_.Identify(Metadata(rpc, "authorization")), device_, allocator_,
+                    record);
     call.on_linger = close;
     body(call);
   });

@@ -133,6 +133,7 @@ HeadPtr Service::PutNamed(ServerCall& call, HeadStream& stream, const Begin& beg
   if (begin.has_bias()) named.bias = tensors.at("bias");
   Head head = MakeNamedHead(tensors.at("weight"), std::move(named), call.backend());
   head.charge = std::move(charge);
+  call.CheckCancelled();  // A client that gave up may have put a later version since.
   return named_.Put(call.tenant, std::move(head));
 }
 
@@ -144,6 +145,7 @@ grpc::Status Service::PutHead(Rpc* rpc, HeadStream* stream) {
     const HeadPtr head = begin.has_name() ? PutNamed(call, *stream, begin, *lease)
                                           : PutCached(call, *stream, begin, *lease);
     slot = nullptr;
+    const Charge pin = begin.has_name() ? nullptr : admission_.Pinned(call.tenant, *head);
     call.Linger();
     v1::PutHeadResponse response;
     Fill(*head, *response.mutable_head());

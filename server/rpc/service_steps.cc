@@ -88,7 +88,12 @@ std::shared_ptr<OpenStep> Service::Admit(ServerCall& call, const v1::Call& messa
   int64_t bytes = wire::DeclaredBytes(announced);
   for (const auto& [name, weight] : to_convert) bytes += request.inputs[name].bytes();
   admission_.CheckInputs(request.inputs);
-  open->charge = admission_.Bytes(call.tenant, bytes);
+  std::set<HeadPtr> cached(open->heads.begin(), open->heads.end());
+  std::erase_if(cached, [](const HeadPtr& head) { return head->weight.head != nullptr; });
+  int64_t cached_bytes = 0;
+  for (const HeadPtr& head : cached) cached_bytes += head->weight.bytes();
+  open->charges = {admission_.Bytes(call.tenant, bytes, cached_bytes)};
+  for (const HeadPtr& head : cached) open->charges.push_back(admission_.Pinned(call.tenant, *head));
   open->worker = IsSmall(request, express_.engine().workspace_bytes()) ? &express_ : &worker_;
   for (const auto& [name, weight] : to_convert) {
     Tensor& input = request.inputs[name] = Allocated(call.backend(), request.inputs[name]);
@@ -224,8 +229,13 @@ grpc::Status Service::Backward(Rpc* rpc,
   return Handle("Backward", *rpc, [&](ServerCall& call) {
     const auto begin = call.ReadBegin(*stream);
     const auto lease = leases_.Find(call.tenant, begin.lease());
-    const std::shared_ptr<OpenStep> open = lease->steps.Take(begin.step());
-    if (!open) Fail(Code::kNotFound, "step: got {}, want one that is still open", begin.step());
+    const auto require = [&](bool is_open) {
+      if (!is_open)
+        Fail(Code::kNotFound, "step: got {}, want one that is still open", begin.step());
+    };
+    // It stays on its shelf until it is admitted, so that a release cannot miss it.
+    const std::shared_ptr<OpenStep> open = lease->steps.Find(begin.step());
+    require(open != nullptr);
     call.record.loss = NameOf(open->request.loss);
     call.record.run = open->run;
     const wire::Announced announced = wire::AllOf(begin.upstream());
@@ -239,9 +249,10 @@ grpc::Status Service::Backward(Rpc* rpc,
       if (begin.has_accumulation())
         summing.emplace(begin.accumulation(), *open, *lease, admission_);
     } catch (const Error& error) {
-      if (error.overloaded()) lease->steps.Insert(begin.step(), open);
+      if (!error.overloaded()) lease->steps.Take(begin.step());
       throw;
     }
+    require(lease->steps.Take(begin.step()) == open);
     Delivery delivery(call, *lease, begin.route());
     Reception reception(call, *lease, announced, begin.route());
     NameTransfer(*stream, reception);

@@ -96,7 +96,12 @@ void Worker::Loop() {
     Task task = tasks_.empty() ? Task() : std::move(*Next());
     lock.unlock();
     try {
-      task.valid() ? task() : OpenBackend(placement_)->Trim();
+      if (task.valid()) {
+        task();
+      } else {
+        OpenBackend(placement_)->Trim();
+        if (!placement_.device.is_cpu()) OpenBackend({})->Trim();  // Messages were on the host.
+      }
     } catch (const Error& error) {
       spdlog::warn("could not give memory back: {}", error.what());
     }

@@ -29,7 +29,7 @@ class Wire:
         self.lease_stream = self.call("Lease", iter(self.releases.get, None))
         self.lease = next(self.lease_stream).lease
 
-    def call(self, name, request, extra=b""):
+    def call(self, name, request, extra=b"", timeout=None):
         method = self.methods[name]
         sent, received = map(
             message_factory.GetMessageClass, (method.input_type, method.output_type)
@@ -40,7 +40,7 @@ class Wire:
             lambda values: json_format.ParseDict(values, sent()).SerializeToString() + extra,
             received.FromString,
         )
-        return stub(request, metadata=self.metadata)
+        return stub(request, metadata=self.metadata, timeout=timeout)
 
     def stream(self, name, begin, *more):
         return list(self.call(name, iter([{"begin": {"lease": self.lease} | begin}, *more])))

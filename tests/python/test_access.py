@@ -4,6 +4,7 @@ import os
 import subprocess
 
 import pytest
+import torch
 
 import lossd
 from draws import Sizes, plain_grpo, plain_logprobs
@@ -79,6 +80,10 @@ def test_a_tenant_sees_nothing_of_another(guarded):
         bob.call("DropHead", {"name": "mine"})
     with fails("NOT_FOUND", "lease: got"):
         bob.stream("Backward", {"lease": alice.lease, "step": forward.result.step})
+    with fails("NOT_FOUND", "lease: got"):
+        bob.stream("Lane", {"lease": alice.lease, "transfer": 1})
+    with fails("NOT_FOUND", "lease: got"):
+        next(bob.call("Share", iter([{"lease": alice.lease, "kind": "SHM", "bytes": 4096}])))
     asked, _ = bob.stream("PutHead", {"weight": INPUTS["lin_weight"], "id": cached.head.id})
     assert not asked.HasField("head")
     _, own = bob.stream("PutHead", {"name": "mine", "weight": INPUTS["_input"]})
@@ -87,6 +92,20 @@ def test_a_tenant_sees_nothing_of_another(guarded):
     assert [run.name for run in alice.call("GetStatus", {}).runs] == ["secret"]
     alice.close()
     bob.close()
+
+
+def test_a_name_is_never_read_as_a_path(guarded, tmp_path):
+    from safetensors.torch import save_file
+
+    path = tmp_path / "model.safetensors"
+    save_file({"lm_head.weight": torch.ones(3, 2)}, path)
+    with lossd.connect(guarded.address, token=BOB) as client:
+        for name in (str(path), f"x={path}"):
+            with pytest.raises(lossd.Error, match="want one of the server's heads"):
+                client.head(name)
+        assert client.put_head(str(path), torch.ones(5, 2)).shape == (5, 2)
+        client.drop_head(str(path))
+    assert path.exists()
 
 
 @pytest.mark.parametrize(

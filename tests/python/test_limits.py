@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -59,25 +60,74 @@ def test_a_tenant_s_bytes_are_counted_until_they_are_freed():
         client.put_head("two", weight)
 
 
-def test_huge_requests_are_refused_under_a_cap_on_memory():
-    """Nothing is allocated for them, or the server would die or say that it is out of memory."""
-    with Server() as server:
+def test_cached_weights_count_once_while_steps_or_streams_pin_them():
+    def put(value):
+        weight = {"shape": [5000, 2], "values": [value] * 10_000}
+        more, replies = wire.open("PutHead", {"begin": {"lease": wire.lease, "weight": weight}})
+        next(replies)
+        return next(replies).head.id, lambda: (more.put(None), list(replies))
+
+    def forward(head):
+        return wire.stream("Forward", {"call": with_input("lin_weight", {"head": head})})[0].result
+
+    with Server("--max-tenant-size=100K") as server:
         wire = Wire(server.address)
-        wire.call("Compute", {"call": CALL})
-        with open(f"/proc/{server.process.pid}/statm") as file:
-            data = int(file.read().split()[5]) * resource.getpagesize()
-        resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (data + (256 << 20),) * 2)
+        first, unpin = put(1)
+        steps = [forward(first).step for _ in range(5)]
+        unpin()
+        _, unpin = put(2)
+        with fails("RESOURCE_EXHAUSTED", "overloaded: with 39.06KiB more"):
+            put(3)
+        for step in steps:
+            wire.stream("Backward", {"step": step})
+        third, _ = put(3)
+        large = {"shape": [10_000, 2], "streamed": True}
+        call = CALL | {"inputs": {"_input": large, "lin_weight": {"head": third}}}
+        with fails("RESOURCE_EXHAUSTED", "--max-tenant-size: the request has 117.2KiB"):
+            wire.stream("Forward", {"call": call})
+        wire.close()
+
+
+def test_huge_requests_are_refused_under_a_cap_on_memory_and_time():
+    """Nothing is allocated or computed for them, or the server would die or run out of memory."""
+
+    def streamed(*shape):
+        return {"shape": shape, "streamed": True}
+
+    def refused(flag, name, first):
+        with fails("RESOURCE_EXHAUSTED", flag):
+            list(wire.call(name, iter([first]), timeout=60))
+
+    with Server() as server:
+        wire, pid = Wire(server.address), server.process.pid
+        lease = {"lease": wire.lease}
+        step = wire.stream("Forward", {"call": CALL})[0].result.step
+        data = int(Path(f"/proc/{pid}/statm").read_text().split()[5]) * resource.getpagesize()
+        resource.prlimit(pid, resource.RLIMIT_DATA, (data + (256 << 20),) * 2)
+        resource.prlimit(pid, resource.RLIMIT_CPU, (10, 10))
         for name, tensor, flag in (
-            ("_input", {"shape": [2**24, 2**16], "streamed": True}, "--max-request-size"),
+            ("_input", streamed(2**24, 2**16), "--max-request-size"),
             ("_input", {"shape": [2**30, 2], "packed_rows": 0}, "--max-tokens"),
             ("_input", {"shape": [2**30, 0, 2]}, "--max-tokens"),
-            ("target", {"shape": [2**45], "streamed": True}, "--max-request-size"),
-            ("lin_weight", {"shape": [2**30, 2], "streamed": True}, "--max-vocab"),
+            ("target", streamed(2**45), "--max-request-size"),
+            ("lin_weight", streamed(2**30, 2), "--max-vocab"),
+            ("lin_weight", streamed(2, 2**30), "--max-hidden"),
         ):
+            call = with_input(name, tensor)
+            refused(flag, "Forward", {"begin": lease | {"call": call}})
             with fails("RESOURCE_EXHAUSTED", flag):
-                wire.stream("Forward", {"call": with_input(name, tensor)})
-        with fails("RESOURCE_EXHAUSTED", "--max-request-size"):
-            next(wire.call("Share", iter([{"lease": wire.lease, "kind": "SHM", "bytes": 2**62}])))
+                inline = with_input(name, tensor | {"streamed": False})
+                wire.call("Compute", {"call": inline}, timeout=60)
+        for named in ({}, {"name": "huge"}):
+            for weight, flag in (
+                (streamed(2**22, 2**16), "--max-request-size"),
+                (streamed(2**30, 2), "--max-vocab"),
+                (streamed(2, 2**30), "--max-hidden"),
+            ):
+                refused(flag, "PutHead", {"begin": lease | named | {"weight": weight}})
+        backward = {"step": step, "upstream": {"loss": streamed(2**45)}}
+        refused("--max-request-size", "Backward", {"begin": lease | backward})
+        refused("--max-request-size", "Share", lease | {"kind": "SHM", "bytes": 2**62})
         assert wire.call("Compute", {"call": CALL}).outputs
         wire.close()
 

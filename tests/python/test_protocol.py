@@ -280,6 +280,51 @@ def test_a_region_belongs_to_its_lease_and_ends_with_its_stream(wire, server):
     other.close()
 
 
+@pytest.mark.parametrize("bad", [3, -5, 2**32 + 1])
+def test_a_bad_target_in_shared_memory_is_refused(bad, wire):
+    end, region, memory = share(wire)
+    memory[:16] = struct.pack("2q", 0, bad)
+    call = with_input("target", {"dtype": "INT64", "shape": [2], "streamed": True})
+    chunk = {"tensor": "target", "shared": {"region": region, "bytes": 16}}
+    with fails("INVALID_ARGUMENT", f"target[1]: got {bad}"):
+        wire.stream("Forward", {"call": call}, {"chunk": chunk})
+    end()
+
+
+def test_a_region_that_is_released_while_a_call_writes_to_it(wire):
+    for _ in range(5):
+        end, region, memory = share(wire)
+        forward, _ = wire.stream("Forward", {"call": CALL})
+        begin = {"lease": wire.lease, "step": forward.result.step}
+        route = {"result_region": region, "send_by_lanes": True}
+        late = {"upstream": {"loss": {"streamed": True}}, "route": route}
+        replies = wire.call("Backward", iter([{"begin": begin | late}]))
+        lane = {"transfer": next(replies).transfer}
+        end()
+        three = base64.b64encode(struct.pack("f", 3)).decode()
+        wire.stream("Lane", lane, {"chunk": {"tensor": "loss", "data": three}})
+        list(replies)
+        assert struct.unpack("6f", memory[:24]) == pytest.approx([1, 0, 1, 0, -2, 0])
+
+
+def test_ids_from_before_a_restart_are_refused():
+    with Server() as first:
+        before = Wire(first.address)
+        _, region, _ = share(before)
+        step = before.stream("Forward", {"call": CALL})[0].result.step
+    with Server() as second:
+        after = Wire(second.address)
+        share(after)
+        assert after.stream("Forward", {"call": CALL})[0].result.step == step
+        old = {"lease": before.lease}
+        with fails("NOT_FOUND", "lease: got"):
+            after.stream("Forward", old | {"call": STREAMED}, by_reference(region, 0))
+        with fails("NOT_FOUND", "lease: got"):
+            after.stream("Backward", old | {"step": step})
+    before.close()
+    after.close()
+
+
 def test_a_backward_that_is_sent_again_is_counted_once(wire):
     def backward(terms, **more):
         forward, _ = wire.stream("Forward", {"call": CALL})
