@@ -51,6 +51,7 @@ add_subdirectory(client)
 add_subdirectory(bench/load)
 if(LOSSD_TESTS)
   add_subdirectory(tests/cpp)
+  add_subdirectory(tests/soak)
   # For clang-tidy. The tests build the example itself against an installed copy.
   add_executable(fit_head EXCLUDE_FROM_ALL examples/cpp/fit_head.cc)
   target_include_directories(fit_head PRIVATE cmake/include)
