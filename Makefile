@@ -4,7 +4,7 @@ BIN := .venv/bin
 JOBS ?= $(shell nproc)
 sources = $(shell find bench cmake kernels server client tests examples $(foreach e,$(1),-name '*.$(e)' -o) -false)
 
-.PHONY: build wheel demo test test-install lint format bench system grpcurl clean
+.PHONY: build wheel demo test test-install soak baseline lint format bench system grpcurl clean
 
 build: .venv/installed
 	@echo "lossd: building; the first time takes a few minutes on two cores"
@@ -23,6 +23,12 @@ test: build grpcurl
 	$(MAKE) --no-print-directory -o build lint
 	$(BIN)/pytest -q
 
+soak: build
+	$(BIN)/python tests/soak/soak.py $(SOAK)
+
+baseline: .venv/installed
+	$(BIN)/python scripts/check_contract.py --update
+
 test-install: build
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) LOSSD_TEST_GIT=1 $(BIN)/pytest -q tests/python/test_package.py
 
@@ -30,6 +36,7 @@ lint: build
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/python scripts/check_contract.py
 	@echo clang-format; clang-format --dry-run --Werror $(call sources,h cc cu cuh)
 	$(BIN)/python scripts/tidy.py $(JOBS)
 
