@@ -15,13 +15,14 @@ import torch
 
 import measure
 import offload
+import shards
 import small
 from measure import Row
 from workloads import WORKLOADS
 
 CONTENDERS = "lossd,lossd-lean,compile,eager,liger,trl,verl,cce"
 PACKAGES = ("torch", "liger-kernel", "trl", "verl", "cut-cross-entropy")
-PARTS = ("table", "scaling", "matrices", "short", "offload", "cpu")
+PARTS = ("table", "scaling", "matrices", "short", "offload", "shards", "cpu")
 
 
 def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -92,6 +93,7 @@ def main() -> None:
         "matrices": [(small.matrices,)],
         "short": [(small.short_calls,)],
         "offload": [(offload.offload,)],
+        "shards": [(shards.shards,)],
         "cpu": [(small.cpu,)],
     }
     results: dict[str, Any] = {"gpu": isolated(gpu_name), "versions": versions()}

@@ -162,9 +162,9 @@ def ce(tokens: int) -> Workload:
     return Workload([x, w], [(x, w)], len(x), lambda logits: -pick(logits(x, w), ids).mean(), fused)
 
 
-def grpo(tokens: int) -> Workload:
+def grpo(tokens: int, vocab: int = VOCAB) -> Workload:
     """With a reference head and a KL term."""
-    x, w, ids = model(tokens, 4096)
+    x, w, ids = model(tokens, 4096, vocab)
     ref_x, ref_w = drifted(x, w)
     old, advantages = behaviour_logps(x, w, ids), randn(len(x)).float()
 

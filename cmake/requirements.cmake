@@ -6,6 +6,7 @@ set(required_programs
 set(required_headers
   CLI/CLI.hpp:libcli11-dev
   fmt/format.h:libfmt-dev
+  gloo/reduce.h:libgloo-dev
   google/protobuf/message.h:libprotobuf-dev
   grpcpp/grpcpp.h:libgrpc++-dev
   nlohmann/json.hpp:nlohmann-json3-dev

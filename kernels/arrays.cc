@@ -1,21 +1,23 @@
 #include "kernels/arrays.h"
 
+#include "kernels/spread.h"
+
 namespace lossd {
 
 Tensor Allocated(Backend& backend, Tensor tensor) {
   tensor.device = backend.device();
-  tensor.owner = backend.Allocate(tensor.bytes());
+  tensor.owner = backend.Allocate(tensor.held_bytes());
+  tensor.spread = nullptr;
   tensor.data = tensor.owner->data();
   return tensor;
 }
 
 Tensor OnHost(Backend& backend, const Tensor& tensor) {
-  if (tensor.device.is_cpu()) return tensor;
-  Tensor copy = tensor;
-  copy.device = {};
+  if (tensor.device.is_cpu() && !tensor.slice) return tensor;
+  Tensor copy{.dtype = tensor.dtype, .shape = tensor.shape, .packed_rows = tensor.packed_rows};
   copy.owner = AllocateOnHost(tensor.bytes());
   copy.data = copy.owner->data();
-  backend.Download(copy.data, tensor.data, tensor.bytes());
+  LoadBytes(backend, tensor, 0, copy.data, tensor.bytes());
   return copy;
 }
 
@@ -24,6 +26,40 @@ Tensor OnDevice(Backend& backend, const Tensor& tensor) {
   Tensor copy = Allocated(backend, tensor);
   backend.Upload(copy.data, tensor.data, tensor.bytes());
   return copy;
+}
+
+void StoreBytes(Backend& backend, const Tensor& to, int64_t offset, const void* from,
+                int64_t bytes) {
+  if (to.slice) return to.spread->Store(backend, offset, from, bytes);
+  backend.Copy(static_cast<char*>(to.data) + offset, from, bytes);
+  backend.Synchronize();
+}
+
+void LoadBytes(Backend& backend, const Tensor& from, int64_t offset, void* to, int64_t bytes) {
+  if (from.slice) return from.spread->Load(backend, offset, to, bytes);
+  if (bytes == 0) return;
+  backend.Copy(to, static_cast<const char*>(from.data) + offset, bytes);
+  backend.Synchronize();
+}
+
+Digest HashOf(Backend& backend, const Tensor& tensor) {
+  return tensor.slice ? tensor.spread->Hash(backend) : backend.Hash(tensor.data, tensor.bytes(), 0);
+}
+
+Tensor SumOf(Backend& backend, const Tensor& first, const Tensor* second, DType dtype) {
+  if (first.spread) return first.spread->Plus(backend, second, dtype);
+  Tensor sum = Allocated(backend, {.dtype = dtype, .shape = first.shape, .slice = first.slice});
+  backend.Run(CombineRows{sum.held().rows,
+                          sum.matrix(),
+                          nullptr,
+                          {first.matrix()},
+                          second != nullptr ? Term{second->matrix()} : Term{}});
+  return sum;
+}
+
+void AddTo(Backend& backend, const Tensor& sum, const Tensor& term) {
+  if (sum.spread) return sum.spread->Add(backend, term);
+  backend.Run(CombineRows{sum.held().rows, sum.matrix(), nullptr, {sum.matrix()}, {term.matrix()}});
 }
 
 void Clear(Backend& backend, const Matrix& matrix) {

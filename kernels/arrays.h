@@ -77,6 +77,18 @@ Tensor OnHost(Backend& backend, const Tensor& tensor);
 // The tensor itself if it is on the backend's device, else a copy of the host tensor.
 Tensor OnDevice(Backend& backend, const Tensor& tensor);
 
+// These five reach all rows of a sharded tensor too.
+
+// The other end is on the host or the backend's device. Both wait.
+void StoreBytes(Backend& backend, const Tensor& to, int64_t offset, const void* from,
+                int64_t bytes);
+void LoadBytes(Backend& backend, const Tensor& from, int64_t offset, void* to, int64_t bytes);
+Digest HashOf(Backend& backend, const Tensor& tensor);
+// first + second, or `first` alone, rounded once.
+Tensor SumOf(Backend& backend, const Tensor& first, const Tensor* second, DType dtype);
+// Does all of it, or throws and does nothing.
+void AddTo(Backend& backend, const Tensor& sum, const Tensor& term);
+
 // Zeros whole rows, padding included. Does nothing to an absent matrix.
 void Clear(Backend& backend, const Matrix& matrix);
 

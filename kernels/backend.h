@@ -14,12 +14,16 @@
 #include "kernels/rows/pairwise.h"
 #include "kernels/rows/refine.h"
 #include "kernels/rows/score.h"
+#include "kernels/rows/staged.h"
 
 namespace lossd {
 
 using RowKernel =
     std::variant<CombineRows, ScoreLogits, RefineRows, DifferentiateLogits, SetTargets, RescaleKept,
-                 CrossEntropyRows, PairwiseRows, DistilRows, DistilTile>;
+                 CrossEntropyRows, PairwiseRows, DistilRows, DistilTile, Staged<ScoreLogits>,
+                 Staged<RefineRows>, Staged<DistilRows>>;
+
+class Peers;
 
 // out = scale * op(a) * op(b), plus out itself with `accumulate`. Sums are fp32.
 // a and b share a type. out has that type or fp32, and fp32 if it accumulates.
@@ -53,8 +57,9 @@ class FusedKernels {
   virtual int64_t ScratchPerRow(int64_t vocab) const = 0;
 
   // A product followed by ScoreLogits. The kept matrix has a scale of its own: see kept_scale.
+  // With peers, `weight` is this rank's slice, and the statistics are the whole rows'.
   virtual void Score(const Matrix& hidden, const Matrix& weight, const LogitOptions& options,
-                     const int32_t* targets, RowStats* stats, const Matrix& kept) = 0;
+                     const int32_t* targets, RowStats* stats, const Matrix& kept, Peers* peers) = 0;
 
   // A product followed by DifferentiateLogits. `weight` is the vocabulary from `first_col` on.
   virtual void Differentiate(const Matrix& hidden, const Matrix& weight, int first_col,
@@ -72,6 +77,7 @@ class Marker {
  public:
   virtual ~Marker() = default;
   virtual void Wait() const = 0;
+  virtual bool Passed() const = 0;
 };
 
 // One stream of work, used by one thread at a time. Calls only enqueue unless they say otherwise,
@@ -114,12 +120,14 @@ class Backend {
   virtual void Synchronize() = 0;
   // Behind all that has been enqueued so far.
   virtual std::shared_ptr<const Marker> Mark() = 0;
+  // Holds back later work until another stream of this device has reached the marker.
+  virtual void After(const Marker& marker) = 0;
 
   virtual void Multiply(const Product& product) = 0;
   virtual void Run(const RowKernel& kernel) = 0;
   virtual void SumRows(const RowSum& sum) = 0;
-  // Waits.
-  virtual Digest Hash(const void* data, int64_t bytes) = 0;
+  // Waits. `first_word` is the index of the first 8 bytes within what is being hashed.
+  virtual Digest Hash(const void* data, int64_t bytes, int64_t first_word) = 0;
 };
 
 // Where a caller's tensors live, and how to queue work behind the work that made them.

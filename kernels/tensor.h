@@ -18,6 +18,16 @@ int64_t Elements(std::span<const int64_t> shape);
 std::string Describe(const Shape& shape);  // "[4, 7]"
 
 struct NamedHead;
+class Spread;
+
+// Consecutive rows of a head.
+struct Slice {
+  int64_t first = 0;
+  int64_t rows = 0;
+
+  int64_t end() const { return first + rows; }
+  bool operator==(const Slice&) const = default;
+};
 
 struct Tensor {
   DType dtype = DType::kF32;
@@ -30,12 +40,19 @@ struct Tensor {
   std::optional<int64_t> packed_rows = std::nullopt;
   // Set on the weight of a named head. A client's has no memory.
   std::shared_ptr<const NamedHead> head = nullptr;
+  // Set on a head, or its gradient, that is sharded: `data` holds these rows alone.
+  std::optional<Slice> slice = std::nullopt;
+  // With `slice`, on the first rank: reaches all rows.
+  std::shared_ptr<Spread> spread = nullptr;
 
-  // The stored data with all dimensions but the last as rows.
+  // The stored data, over all ranks, with all dimensions but the last as rows.
   int64_t rows() const;
   int64_t cols() const { return shape.empty() ? 1 : shape.back(); }
   int64_t bytes() const { return rows() * cols() * SizeOf(dtype); }
-  Matrix matrix() const { return {data, dtype, rows(), cols(), cols()}; }
+  // What `data` holds.
+  Slice held() const { return slice.value_or(Slice{0, rows()}); }
+  int64_t held_bytes() const { return held().rows * cols() * SizeOf(dtype); }
+  Matrix matrix() const { return {data, dtype, held().rows, cols(), cols()}; }
 
   // Host tensors only.
   template <class T>

@@ -16,11 +16,13 @@ endforeach()
 add_library(lossd_wire STATIC ${wire})
 target_link_libraries(lossd_wire PUBLIC lossd_engine)
 
+add_subdirectory(shard)
+
 add_library(lossd_checkpoint STATIC ${checkpoint})
 target_link_libraries(lossd_checkpoint PUBLIC lossd_kernels PRIVATE nlohmann_json::nlohmann_json)
 
 add_library(lossd_rpc STATIC ${rpc})
-target_link_libraries(lossd_rpc PUBLIC lossd_checkpoint lossd_stubs lossd_telemetry lossd_wire
+target_link_libraries(lossd_rpc PUBLIC lossd_checkpoint lossd_shard lossd_stubs lossd_telemetry lossd_wire
                       PRIVATE OpenSSL::Crypto ${GRPC_REFLECTION})
 
 add_library(lossd_cli STATIC ${cli})

@@ -26,8 +26,9 @@ Buffer Open(const v1::ShareResponse& response, bool on_host, Device device, int6
       on_host ? wire::MapSharedFile(wire::Handover::Take(response.handle(), response.proof()),
                                     bytes, mover.backend())
               : mover.backend().Import(response.handle());
-  std::string start;
-  mover.Load(memory->data(), std::ssize(response.proof()), start);
+  std::string start(response.proof().size(), '\0');
+  mover.backend().Copy(start.data(), memory->data(), std::ssize(start));
+  mover.backend().Synchronize();
   if (start != response.proof()) {
     Fail(Code::kFailedPrecondition, "the memory that was opened is not the server's");
   }

@@ -12,8 +12,9 @@
 namespace lossd::cpu {
 namespace {
 
-class Passed : public Marker {
+class Reached : public Marker {
   void Wait() const override {}
+  bool Passed() const override { return true; }
 };
 
 }  // namespace
@@ -55,7 +56,7 @@ Buffer CpuBackend::Import(const std::string& /*handle*/) {
   throw Error(Code::kFailedPrecondition, "the tensors are on the CPU");
 }
 
-std::shared_ptr<const Marker> CpuBackend::Mark() { return std::make_shared<Passed>(); }
+std::shared_ptr<const Marker> CpuBackend::Mark() { return std::make_shared<Reached>(); }
 
 void CpuBackend::Copy(void* to, const void* from, int64_t bytes) {
   if (bytes > 0) std::memcpy(to, from, bytes);

@@ -42,6 +42,13 @@ class Event : public Marker {
     const CurrentGpu current(gpu_);
     Check(cudaEventSynchronize(event_.get()), "running a kernel");
   }
+  bool Passed() const override {
+    const CurrentGpu current(gpu_);
+    const cudaError_t status = cudaEventQuery(event_.get());
+    if (status != cudaErrorNotReady) Check(status, "running a kernel");
+    return status == cudaSuccess;
+  }
+  cudaEvent_t get() const { return event_.get(); }
 
  private:
   const Gpu& gpu_;
@@ -89,6 +96,10 @@ int64_t CudaBackend::UsedBytes() const {
 }
 
 std::shared_ptr<const Marker> CudaBackend::Mark() { return std::make_shared<Event>(gpu_, stream_); }
+
+void CudaBackend::After(const Marker& marker) {
+  Check(cudaStreamWaitEvent(stream_, static_cast<const Event&>(marker).get()), "joining a stream");
+}
 
 void CudaBackend::Copy(void* to, const void* from, int64_t bytes) {
   if (bytes > 0) Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "copying");

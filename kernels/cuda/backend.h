@@ -31,11 +31,12 @@ class CudaBackend : public Backend {
   void Enqueue(HostTask task) override;
   void Synchronize() override;
   std::shared_ptr<const Marker> Mark() override;
+  void After(const Marker& marker) override;
 
   void Multiply(const Product& product) override;
   void Run(const RowKernel& kernel) override;
   void SumRows(const RowSum& sum) override;
-  Digest Hash(const void* data, int64_t bytes) override;
+  Digest Hash(const void* data, int64_t bytes, int64_t first_word) override;
 
   const Gpu& gpu() const { return gpu_; }
   cudaStream_t stream() const { return stream_; }

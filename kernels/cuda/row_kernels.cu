@@ -12,6 +12,8 @@ constexpr int kMaxThreads = 512;
 template <class Kernel>
 constexpr int kBlocksPerSm =
     std::is_same_v<Kernel, DistilRows> || std::is_same_v<Kernel, DistilTile> ? 1 : 2;
+template <class Kernel>
+constexpr int kBlocksPerSm<Staged<Kernel>> = kBlocksPerSm<Kernel>;
 
 template <class Kernel, bool kUsual>
 __global__ void __launch_bounds__(kMaxThreads, kUsual ? 2 : kBlocksPerSm<Kernel>)

@@ -149,6 +149,7 @@ struct DistilRows {
 
   int64_t rows() const { return pair.teacher.rows; }
   int64_t width() const { return pair.teacher.cols; }
+  int reductions() const { return pair.kind.cosine ? 1 : 2; }
   int64_t reread_bytes() const { return 8 * width(); }
 
   // Jensen-Shannon of two bf16 heads of one vocabulary, with no bias and no softcap.

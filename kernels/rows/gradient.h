@@ -62,7 +62,7 @@ struct SetTargets {
 
   template <class Team>
   LOSSD_HD void operator()(Team& team, int64_t row) const {
-    if (team.leader()) kept[row].Set(targets[row], entries[row]);
+    if (team.leader() && targets[row] >= 0) kept[row].Set(targets[row], entries[row]);
   }
 };
 

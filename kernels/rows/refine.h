@@ -22,6 +22,7 @@ struct RefineRows {
 
   int64_t rows() const { return hidden.rows; }
   int64_t width() const { return hidden.cols; }
+  static int reductions() { return 1; }
 
   struct Dots {
     float target = 0;
@@ -42,7 +43,12 @@ struct RefineRows {
     // rival.
     if (!(size > 1.3f * options.track_from) || result.rest == 0) return;
 
+    // Each logit is left to the rank that has its column.
+    const int32_t rival = has_rival ? result.rival - options.first_token : -1;
+    const auto here = [&](int32_t col) { return col >= 0 && col < weight.rows; };
     const auto fold = [&](Dots& dots, int first, Pack& of_target, Pack& of_rival) {
+      if (first == 0 && here(target)) dots.target += options.bias[0].Get(target);
+      if (first == 0 && here(rival)) dots.rival += options.bias[0].Get(rival);
       const Pack x = team.Load(hidden[row], first);
       LOSSD_UNROLL
       for (int i = 0; i < kPack; ++i) {
@@ -50,11 +56,10 @@ struct RefineRows {
         dots.rival += x[i] * of_rival[i];
       }
     };
-    const Dots dots = team.template Reduce<Dots>(hidden.cols, weight[target],
-                                                 has_rival ? weight[result.rival] : Row{}, fold);
+    const Dots dots = team.template Reduce<Dots>(hidden.cols, here(target) ? weight[target] : Row{},
+                                                 here(rival) ? weight[rival] : Row{}, fold);
     if (!team.leader()) return;
-    float exact[] = {ClampMasked(dots.target + options.bias[0].Get(target)),
-                     ClampMasked(dots.rival + options.bias[0].Get(result.rival))};
+    float exact[] = {ClampMasked(dots.target), ClampMasked(dots.rival)};
     options.transform.Apply(exact);
     const float gain =
         (exact[0] - result.target_logit) - (has_rival ? exact[1] - result.rival_logit : 0);

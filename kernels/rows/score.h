@@ -13,6 +13,9 @@ struct LogitOptions {
   bool extras = false;        // whether logit_sum and argmax are needed
   // Without `extras`, RowStats::rival is only found if its logit is at least this far from 0.
   float track_from = INFINITY;
+  // Where a rank's slice begins. RowStats::rival counts from the start of the vocabulary; targets
+  // count from here, and are -1 on the other ranks.
+  int32_t first_token = 0;
 
   LOSSD_HD bool Tracks(float max) const { return extras || fabsf(max) >= track_from; }
   LOSSD_HD bool plain() const { return !bias && transform.identity() && !class_weights && !extras; }
@@ -28,8 +31,12 @@ struct LogitOptions {
   }
 
   LogitOptions Cols(int64_t first, int64_t count) const {
-    return {bias.Cols(first, count), transform, class_weights.Cols(first, count), extras,
-            track_from};
+    return {bias.Cols(first, count),
+            transform,
+            class_weights.Cols(first, count),
+            extras,
+            track_from,
+            first_token};
   }
 };
 
@@ -50,8 +57,9 @@ LOSSD_HD RowStats ScoreRow(Team& team, const Row& products, const LogitOptions& 
       sums.Raise(max);
       sums.argmax = kNoColumn;
       if (options.Tracks(max)) {
+        const int token = options.first_token + first;
         LOSSD_UNROLL
-        for (int i = kPack - 1; i >= 0; --i) sums.argmax = z[i] == max ? first + i : sums.argmax;
+        for (int i = kPack - 1; i >= 0; --i) sums.argmax = z[i] == max ? token + i : sums.argmax;
       }
     }
     LOSSD_UNROLL
@@ -70,6 +78,7 @@ struct ScoreLogits {
 
   int64_t rows() const { return products.rows; }
   int64_t width() const { return products.cols; }
+  static int reductions() { return 1; }
   int64_t reread_bytes() const { return kept ? 4 * width() : 0; }
 
   template <class Team>

@@ -87,22 +87,23 @@ class Files {
     return names;
   }
 
-  Tensor Read(const std::string& name, Backend& backend, const Progress& progress) const {
+  Tensor Read(const std::string& name, Backend& backend, const Progress& progress,
+              const PlaceHead& place = nullptr) const {
     const fs::path& path = files_.at(name);
     const Header header = HeaderOf(path);
     return In(path, [&] {
       if (!header.contains(name)) Refuse("lacks '{}', which the index puts there", name);
-      Tensor tensor = Allocated(backend, LayoutOf(name, header.at(name)));
+      const Tensor layout = LayoutOf(name, header.at(name));
+      Tensor tensor = place ? place(backend, name, layout) : Allocated(backend, layout);
       std::ifstream file = Open(path);
       file.seekg(header.at(name).offset);
       std::vector<char> part(std::min(kReadBytes, tensor.bytes()));
       for (int64_t done = 0; done < tensor.bytes();) {
         const int64_t size = std::min(kReadBytes, tensor.bytes() - done);
         if (!file.read(part.data(), size)) Refuse("was truncated while '{}' was being read", name);
-        backend.Upload(static_cast<char*>(tensor.data) + done, part.data(), size);
+        StoreBytes(backend, tensor, done, part.data(), size);
         progress(name, done += size, tensor.bytes());
       }
-      backend.Synchronize();
       return tensor;
     });
   }
@@ -179,7 +180,8 @@ std::optional<std::string> ChooseBias(const Files& files, const std::string& wei
 
 }  // namespace
 
-Loaded Load(const std::string& spec, Backend& backend, const Progress& progress) {
+Loaded Load(const std::string& spec, Backend& backend, const Progress& progress,
+            const PlaceHead& place) {
   const size_t equals = spec.find('=');
   if (equals == std::string::npos || equals == 0 || equals + 1 == spec.size()) {
     Refuse("head: got '{}', want NAME=PATH or NAME=PATH#TENSOR", spec);
@@ -199,7 +201,7 @@ Loaded Load(const std::string& spec, Backend& backend, const Progress& progress)
   if (chosen) loaded.source = In(path, [&] { return ChooseWeight(files, config); });
   if (!files.Has(loaded.source)) Refuse("{}: has no tensor '{}'", path, loaded.source);
 
-  loaded.weight = files.Read(loaded.source, backend, progress);
+  loaded.weight = files.Read(loaded.source, backend, progress, place);
   const Shape& shape = loaded.weight.shape;
   if (shape.size() != 2 || (chosen && shape[0] != config.vocab.value_or(shape[0]))) {
     Refuse("{}: '{}' is {}, want [V, H]{}", path, loaded.source, Describe(shape),

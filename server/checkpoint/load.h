@@ -3,8 +3,7 @@
 
 #include <functional>
 
-#include "kernels/backend.h"
-#include "kernels/tensor.h"
+#include "kernels/spread.h"
 
 namespace lossd::checkpoint {
 
@@ -18,6 +17,7 @@ struct Loaded {
 // folder, or a model's folder or snapshot in a hub cache. `progress` is told the tensor's name, and
 // how many of how many bytes have been read.
 using Progress = std::function<void(const std::string& tensor, int64_t done, int64_t bytes)>;
-Loaded Load(const std::string& spec, Backend& backend, const Progress& progress);
+Loaded Load(const std::string& spec, Backend& backend, const Progress& progress,
+            const PlaceHead& place = nullptr);
 
 }  // namespace lossd::checkpoint

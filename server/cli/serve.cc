@@ -11,6 +11,7 @@
 #include "kernels/fail.h"
 #include "server/cli/commands.h"
 #include "server/cli/config.h"
+#include "server/cli/host.h"
 #include "server/engine/files.h"
 #include "server/engine/size.h"
 #include "server/rpc/server.h"
@@ -24,6 +25,7 @@ constexpr int kSecondsToExit = 10;
 
 struct Flags {
   ServerOptions server;
+  GroupFlags group;
   std::string config;
   std::string device = "auto";
   std::string log_level = "info";
@@ -53,7 +55,8 @@ void AddFlags(CLI::App& serve, Flags& flags) {
   serve.add_option("--config", flags.config, "A TOML file with these flags' names as keys");
   serve.add_option("--listen", server.listen, "HOST:PORT (0 picks a port) or unix:PATH")
       ->capture_default_str();
-  serve.add_option("--device", flags.device, "auto, cpu or cuda:N")->capture_default_str();
+  serve.add_option("--device", flags.device, "auto, cpu or cuda:N; a list shards the vocabulary")
+      ->capture_default_str();
   serve.add_option("--head", server.heads, "Load a named head: NAME=PATH or NAME=PATH#TENSOR")
       ->allow_extra_args(false);
   AddSize(serve, "--workspace", server.workspace_bytes,
@@ -67,6 +70,18 @@ void AddFlags(CLI::App& serve, Flags& flags) {
   serve.add_option("--tls-key", server.tls_key, "Its key");
   serve.add_option("--tls-client-ca", server.tls_client_ca, "Require client certificates from it");
   serve.add_flag("--insecure", server.insecure, "Listen beyond loopback without authentication");
+
+  serve.option_defaults()->group("Sharding");
+  GroupFlags& group = flags.group;
+  serve.add_option("--rendezvous", group.rendezvous, "HOST:PORT where rank 0 awaits other hosts")
+      ->envname("LOSSD_RENDEZVOUS");
+  serve.add_option("--world-size", group.world_size, "Ranks on all hosts [this host's devices]")
+      ->envname("LOSSD_WORLD_SIZE");
+  serve.add_option("--rank", group.rank, "The rank of this host's first device [0]")
+      ->envname("LOSSD_RANK");
+  serve.add_option("--group-secret-file", group.secret_file, "A text that all hosts must have");
+  AddNumber(serve, "--join-seconds", group.join_seconds, "For all ranks to join");
+  AddNumber(serve, "--rank-timeout-seconds", group.timeout_seconds, "Then a silent rank is lost");
 
   serve.option_defaults()->group("Limits");
   Limits& limits = server.limits;
@@ -118,6 +133,23 @@ void ApplyConfig(CLI::App& serve, const std::string& path) {
   }
 }
 
+int ServeUntilSignal(ServerOptions options, const sigset_t& signals) {
+  std::atomic<bool> failed = false;
+  options.on_fatal = [&] {
+    failed = true;
+    kill(getpid(), SIGTERM);
+  };
+  {
+    const Server server(options);
+    int received = 0;
+    sigwait(&signals, &received);
+    spdlog::log(failed ? spdlog::level::critical : spdlog::level::info,
+                failed ? "the device has failed; exiting" : "shutting down");
+    alarm(static_cast<unsigned>(std::min(options.drain_seconds, 1e9)) + kSecondsToExit);
+  }
+  return failed ? 1 : 0;
+}
+
 int Serve(Flags flags) {
   SetUpLogging(flags.log_level, flags.log_format);
   gpr_set_log_function([](gpr_log_func_args* log) { spdlog::debug("grpc: {}", log->message); });
@@ -127,28 +159,28 @@ int Serve(Flags flags) {
   // Each arena but the first keeps up to that much for good, and there would be eight a core.
   mallopt(M_ARENA_MAX, 3);
 
-  // Blocked before any thread starts, so that only sigwait below sees them.
+  // Blocked before any thread starts, so that only sigwait sees them.
   sigset_t signals;
   sigemptyset(&signals);
   sigaddset(&signals, SIGINT);
   sigaddset(&signals, SIGTERM);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 
-  std::atomic<bool> failed = false;
-  flags.server.device = ParseDevice(flags.device);
-  flags.server.on_fatal = [&] {
-    failed = true;
-    kill(getpid(), SIGTERM);
-  };
-  {
-    const Server server(flags.server);
-    int received = 0;
-    sigwait(&signals, &received);
-    spdlog::log(failed ? spdlog::level::critical : spdlog::level::info,
-                failed ? "the device has failed; exiting" : "shutting down");
-    alarm(static_cast<unsigned>(std::min(flags.server.drain_seconds, 1e9)) + kSecondsToExit);
+  const std::vector<Device> devices = ParseDevices(flags.device);
+  flags.server.device = devices.front();
+  if (!Shards(flags.group, devices)) return ServeUntilSignal(flags.server, signals);
+
+  Host host(flags.group, devices,
+            {"--log-level=" + flags.log_level, "--log-format=" + flags.log_format,
+             fmt::format("--drain-seconds={}", flags.server.drain_seconds)});
+  if (!host.leads()) host.Follow(flags.server.drain_seconds);
+  try {
+    flags.server.group = &host.Lead();
+    host.Exit(ServeUntilSignal(flags.server, signals));
+  } catch (const std::exception& error) {
+    spdlog::critical("{}", Printable(error.what()));
+    host.Exit(1);
   }
-  return failed ? 1 : 0;
 }
 
 }  // namespace

@@ -15,8 +15,7 @@ void Accumulator::RequireSameShape(const Tensor& gradient) const {
 void Accumulator::Add(Backend& backend, Tensor gradient) {
   RequireSameShape(gradient);
   if (terms_ > 0) {
-    const Matrix sum = sum_.matrix();
-    backend.Run(CombineRows{sum.rows, sum, nullptr, {sum}, {gradient.matrix()}});
+    AddTo(backend, sum_, gradient);
   } else {
     sum_ =
         gradient.dtype == DType::kF32 ? std::move(gradient) : Total(backend, gradient, DType::kF32);
@@ -26,13 +25,7 @@ void Accumulator::Add(Backend& backend, Tensor gradient) {
 
 Tensor Accumulator::Total(Backend& backend, const Tensor& last, DType dtype) const {
   RequireSameShape(last);
-  Tensor total = Allocated(backend, {dtype, last.shape});
-  backend.Run(CombineRows{total.rows(),
-                          total.matrix(),
-                          nullptr,
-                          {last.matrix()},
-                          terms_ > 0 ? Term{sum_.matrix()} : Term{}});
-  return total;
+  return SumOf(backend, last, terms_ > 0 ? &sum_ : nullptr, dtype);
 }
 
 }  // namespace lossd

@@ -61,6 +61,7 @@ Matrix RowView::Block(int64_t first, int64_t count) {
 BoundModel::BoundModel(const Model& model, const Task& task, const TensorMap& inputs, Backend& on,
                        v1::Execution::Kernels kernels, const Context& context)
     : backend(on),
+      ranks(context.ranks),
       weight(OnBackend(inputs, model.weight, on).matrix()),
       source_rows(SourceRows(task, inputs.at(model.hidden).packed_rows.has_value())),
       hidden_(OnBackend(inputs, model.hidden, on).matrix()),
@@ -70,13 +71,18 @@ BoundModel::BoundModel(const Model& model, const Task& task, const TensorMap& in
                  int64_t rows) { context.await(name, rows * each); };
   }
   const NamedHead* head = inputs.at(model.weight).head.get();
+  const int64_t first = inputs.at(model.weight).held().first;
   const bool own_bias = head != nullptr && head->bias;
   if (own_bias || !model.bias.empty()) {
-    bias_ = Scratch(backend, DType::kF32, 1, model.vocab);
+    bias_ = Scratch(backend, DType::kF32, 1, weight.rows);
     CopyRows(backend, bias_,
-             (own_bias ? *head->bias : OnBackend(inputs, model.bias, backend)).matrix());
+             (own_bias ? *head->bias : OnBackend(inputs, model.bias, backend))
+                 .matrix()
+                 .Cols(first, weight.rows));
   }
-  options = {bias_, model.transform, AsRow(class_weights_, model.vocab), task.extras};
+  options = {bias_, model.transform, AsRow(class_weights_, model.vocab).Cols(first, weight.rows),
+             task.extras};
+  options.first_token = first;
   if (backend.Truncates(weight.dtype)) options.track_from = RefineRows::TrackFrom(weight.cols);
   if (kernels != v1::Execution::BLAS && backend.fused() != nullptr &&
       backend.fused()->Accepts(hidden_, weight)) {
@@ -87,6 +93,14 @@ BoundModel::BoundModel(const Model& model, const Task& task, const TensorMap& in
         "execution.kernels: got FUSED, which needs a Hopper GPU, bfloat16, 16-byte alignment "
         "and a hidden size that is a multiple of 8");
   }
+}
+
+DeviceArray<int32_t> BoundModel::ColumnsOf(std::span<const int32_t> tokens) const {
+  if (ranks == nullptr) return {backend, tokens};
+  std::vector<int32_t> columns(tokens.size());
+  std::transform(tokens.begin(), tokens.end(), columns.begin(),
+                 [this](int32_t token) { return ColumnOf(token); });
+  return {backend, columns};
 }
 
 RowView BoundModel::Rows(RowRange range) const {

@@ -3,6 +3,7 @@
 
 #include "kernels/arrays.h"
 #include "server/engine/executor.h"
+#include "server/engine/ranks.h"
 #include "server/losses/loss.h"
 
 namespace lossd {
@@ -54,8 +55,16 @@ class BoundModel {
   // written over `room` if that is fp32 and as wide.
   Scratch Products(const Matrix& x, int64_t first_col, int64_t cols, const Matrix& room = {}) const;
 
+  // A token's row of `weight`, or -1 if another rank has it.
+  int32_t ColumnOf(int32_t token) const {
+    const int32_t column = token - options.first_token;
+    return column >= 0 && column < weight.rows ? column : -1;
+  }
+  DeviceArray<int32_t> ColumnsOf(std::span<const int32_t> tokens) const;
+
   Backend& backend;
-  Matrix weight;
+  Ranks* ranks;   // null unless sharded
+  Matrix weight;  // then this rank's slice
   LogitOptions options;
   FusedKernels* fused = nullptr;
   std::vector<int32_t> source_rows;  // by task row: the row of `hidden`

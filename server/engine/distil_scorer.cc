@@ -33,8 +33,8 @@ class DistilScorer : public Scorer {
   }
 
   Pending Score(RowRange rows, const Matrix& kept, int64_t block_rows) override {
-    const DeviceArray targets(in_.backend,
-                              std::span(in_.task.targets).subspan(rows.begin, rows.size()));
+    const auto targets =
+        student_.ColumnsOf(std::span(in_.task.targets).subspan(rows.begin, rows.size()));
     const DeviceArray<DistilStats> stats(in_.backend, rows.size());
     RowView student_rows = student_.Rows(rows);
     RowView teacher_rows = teacher_model().Rows(rows);
@@ -44,8 +44,9 @@ class DistilScorer : public Scorer {
       const int64_t count = std::min(block_rows, rows.size() - first);
       const Scratch student = student_.Products(student_rows.Block(first, count), 0, vocab);
       const Scratch teacher = teacher_model().Products(teacher_rows.Block(first, count), 0, vocab);
-      in_.backend.Run(DistilRows{PairOf(student, teacher, 0, targets.from(first)),
-                                 stats.from(first), kept.Rows(first, count)});
+      RunAcross(student_.ranks, in_.backend,
+                DistilRows{PairOf(student, teacher, 0, targets.from(first)), stats.from(first),
+                           kept.Rows(first, count)});
     }
     in_.scores.distil.resize(in_.task.rows());
     Pending pending;
@@ -80,7 +81,7 @@ class DistilScorer : public Scorer {
     const std::vector units(selection.size(), unit);
     return {{units, units},
             [this, teacher_rows = teacher_model().Rows(selection.rows),
-             stats = DeviceArray(in_.backend, stats), targets = DeviceArray(in_.backend, targets),
+             stats = DeviceArray(in_.backend, stats), targets = student_.ColumnsOf(targets),
              scales = DeviceArray(in_.backend, scales)](
                 int64_t first_row, const Matrix& x, int64_t first_col, const Matrix& out) mutable {
               const Scratch student = student_.Products(x, first_col, out.cols);
@@ -112,7 +113,7 @@ class DistilScorer : public Scorer {
             teacher_model().options.Cols(first_col, teacher.cols),
             targets,
             !transform.capped() && transform.inner == 1 &&
-                student_.weight.rows == teacher_model().weight.rows};
+                in_.task.model.vocab == in_.task.other->vocab};
   }
 
   ScorerInputs in_;

@@ -30,8 +30,10 @@ EngineStep::EngineStep(std::unique_ptr<Loss> loss, const Request& request,
   const bool reads_other = task().other && task().kind != Task::Kind::kSoftmax;
   for (const auto& [name, tensor] : request.inputs) {
     if (IsPartOf(task().model, name) || (reads_other && IsPartOf(*task().other, name))) {
-      layouts_[name] = {
-          .dtype = tensor.dtype, .shape = tensor.shape, .packed_rows = tensor.packed_rows};
+      layouts_[name] = {.dtype = tensor.dtype,
+                        .shape = tensor.shape,
+                        .packed_rows = tensor.packed_rows,
+                        .slice = tensor.slice};
     }
   }
 }
@@ -102,7 +104,15 @@ Tensor EngineStep::GradientLike(const std::string& input) const {
   return tensor;
 }
 
-TensorMap EngineStep::EnqueueOutputs(const Pending& pending, Backend& backend) const {
+std::unique_ptr<Backend> EngineStep::Beside(Backend& backend, const Meanwhile& meanwhile) const {
+  std::unique_ptr<Backend> side = workspace_->OpenSide(device_);
+  side->After(*backend.Mark());
+  meanwhile();
+  return side;
+}
+
+TensorMap EngineStep::EnqueueOutputs(const Pending& pending, Backend& backend,
+                                     const Meanwhile& meanwhile) const {
   // Run on whatever the scores hold now, only for the outputs' names, types and shapes.
   TensorMap outputs = loss_->Outputs(*scores_);
   HostTask formula{pending.fetches, {}, [loss = loss_, scores = scores_](auto spans) {
@@ -116,7 +126,13 @@ TensorMap EngineStep::EnqueueOutputs(const Pending& pending, Backend& backend) c
     tensor = Allocated(backend, tensor);
     formula.outputs.emplace_back(static_cast<char*>(tensor.data), tensor.bytes());
   }
-  backend.Enqueue(std::move(formula));
+  if (!meanwhile) {
+    backend.Enqueue(std::move(formula));
+    return outputs;
+  }
+  const std::unique_ptr<Backend> side = Beside(backend, meanwhile);
+  side->Enqueue(std::move(formula));
+  backend.After(*side->Mark());
   return outputs;
 }
 
@@ -126,14 +142,17 @@ std::vector<Seed> EngineStep::UnitSeeds(const std::string& output) const {
   return seeds;
 }
 
-std::vector<Seed> EngineStep::Seeds(const TensorMap& upstream, Backend& backend) const {
+std::vector<Seed> EngineStep::Seeds(const TensorMap& upstream, Backend& backend,
+                                    const Meanwhile& meanwhile) const {
+  const std::unique_ptr<Backend> side = meanwhile ? Beside(backend, meanwhile) : nullptr;
+  Backend& reader = side ? *side : backend;
   // Allocated and touched before the wait, after which every microsecond leaves the GPU idle.
   std::vector<Seed> seeds(task().rows());
   std::vector<Seed> unit;
   for (const auto& [name, tensor] : upstream) {
     unit.assign(task().rows(), {});
-    if (tensor.device.is_cpu() || tensor.bytes() == 0) backend.Synchronize();  // for the scores
-    const std::vector<double> factors = Convert<double>(OnHost(backend, tensor));
+    if (tensor.device.is_cpu() || tensor.bytes() == 0) reader.Synchronize();  // for the scores
+    const std::vector<double> factors = Convert<double>(OnHost(reader, tensor));
     loss_->Differentiate(name, {0, task().rows()}, *scores_, unit);
     for (int64_t row = 0; row < task().rows(); ++row) {
       seeds[row].AddScaled(unit[row], factors[tensor.shape.empty() ? 0 : task().positions[row]]);

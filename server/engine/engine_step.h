@@ -36,14 +36,19 @@ class EngineStep : public Step {
   // The gradient of `input`, without memory.
   Tensor GradientLike(const std::string& input) const;
 
+  // Enqueues work that a GPU does while it would otherwise wait for the host.
+  using Meanwhile = std::function<void()>;
+
   // The loss's outputs, on the device. They and `scores_` are filled in stream order, so a trainer
   // goes on to its backward pass while the GPU is still scoring.
-  TensorMap EnqueueOutputs(const Pending& pending, Backend& backend) const;
+  TensorMap EnqueueOutputs(const Pending& pending, Backend& backend,
+                           const Meanwhile& meanwhile = nullptr) const;
 
   // Each row's seed for an upstream gradient of 1 on `output`.
   std::vector<Seed> UnitSeeds(const std::string& output) const;
   // Each row's seed, for outputs that are scalars or shaped like the positions. Waits.
-  std::vector<Seed> Seeds(const TensorMap& upstream, Backend& backend) const;
+  std::vector<Seed> Seeds(const TensorMap& upstream, Backend& backend,
+                          const Meanwhile& meanwhile = nullptr) const;
 
   const std::shared_ptr<const Loss> loss_;
   const std::map<std::string, DType> gradients_;
@@ -53,6 +58,8 @@ class EngineStep : public Step {
 
  private:
   int64_t Allowed(int64_t bytes) const;
+  // Enqueues `meanwhile`, and returns a stream that stands where `backend` stood before it.
+  std::unique_ptr<Backend> Beside(Backend& backend, const Meanwhile& meanwhile) const;
 
   Device device_;
   TensorMap layouts_;  // the inputs that Backward reads again, without their memory

@@ -15,6 +15,7 @@
 namespace lossd {
 
 class Loss;
+class Ranks;
 struct Scores;
 
 // One call of one loss. losses.proto names each loss's inputs and outputs.
@@ -37,6 +38,10 @@ struct Context {
   std::function<void(const std::string& input, int64_t bytes)> await = nullptr;
   // Rows are taken in small blocks, and Backward says when each block of the gradient is ready.
   bool piecewise = false;
+  // May give a gradient, which has only a type and a shape, the memory in which it will leave.
+  std::function<void(const std::string& input, Tensor& gradient)> place = nullptr;
+  // Set if the heads are slices. The other ranks then make the same call.
+  Ranks* ranks = nullptr;
 
   void CheckInterrupt() const;
 };

@@ -6,6 +6,7 @@
 #include "server/engine/engine_step.h"
 #include "server/engine/logit_sums.h"
 #include "server/engine/products.h"
+#include "server/engine/rank_sums.h"
 
 namespace lossd {
 namespace {
@@ -14,6 +15,17 @@ using v1::Execution;
 
 // With Context::piecewise. Enough to fill a GPU, and an eighth of a usual step.
 constexpr int64_t kPieceRows = 2048;
+// When sharded, so that one block's collectives overlap the next one's product.
+constexpr int64_t kShardedRows = 8192;
+
+constexpr int64_t kUsualVocab = 1 << 17;
+
+// Rows whose hidden gradient takes a large GPU about as long as the host takes over a formula, in
+// whole waves of 128 tiles of 128 x 256.
+int64_t RowsForAPause(const Matrix& weight) {
+  const int64_t waves = std::max<int64_t>(kUsualVocab / weight.rows, 1);
+  return waves * 128 * std::max<int64_t>(128 * 256 / weight.cols, 1);
+}
 
 void Clear(Backend& backend, const Sinks& sinks) {
   for (const Matrix& matrix : {sinks.hidden, sinks.weight, sinks.bias}) Clear(backend, matrix);
@@ -68,7 +80,19 @@ class HeadStep : public EngineStep {
   Result RunForward(const Call& call) override {
     const std::unique_ptr<Scorer> scorer = MakeScorer(call, true);
     const int64_t rows = task().rows();
-    plan_ = PlanStep(ProblemOf(*scorer, rows), call.workspace_bytes, execution_);
+    Ranks* ranks = call.context.ranks;
+    plan_ = Agreed(ranks, PlanStep(ProblemOf(*scorer, rows), call.workspace_bytes, execution_));
+    if (ranks != nullptr) {
+      plan_.score_rows = std::min(plan_.score_rows, kShardedRows);
+      // The weight's product, if there is one, hides the sum of the hidden gradient.
+      if (!Wants(task().model.weight))
+        plan_.product_rows = std::min(plan_.product_rows, kShardedRows / 2);
+    }
+    const int64_t early_rows = Agreed(ranks, EarlyRows(scorer->model(), call.workspace_bytes));
+    const int64_t early_bytes =
+        Scratch::Bytes(DType::kF32, early_rows, scorer->model().weight.cols);
+    plan_.held_bytes += early_bytes;
+    plan_.working_bytes += early_bytes;
     if (call.context.piecewise) plan_.score_rows = std::min(plan_.score_rows, kPieceRows);
     workspace_->MakeRoom(plan_.working_bytes);
 
@@ -87,12 +111,42 @@ class HeadStep : public EngineStep {
     }
     if (task().logit_sums)
       EnqueueLogitSums(task(), call.inputs, scorer->model(), *scores_, pending);
-    Result result{EnqueueOutputs(pending, call.backend),
+    if (early_rows > 0) {
+      cache.early = Scratch(call.backend, DType::kF32, early_rows, scorer->model().weight.cols);
+    }
+    Result result{EnqueueOutputs(pending, call.backend, Early(scorer->model(), cache, 0)),
                   ReportOf(plan_.kind, *scorer, rows, chunks, plan_.working_bytes)};
     if (plan_.kind == Execution::KEEP || plan_.kind == Execution::ROW_CHUNKS) {
       cache_ = workspace_->Keep(std::move(cache));
     }
     return result;
+  }
+
+  // The product of a kept row with the weight needs no seed. So the first rows' are formed while
+  // the host works out the outputs, and then the seeds, at the risk that some turn out to be zero.
+  int64_t EarlyRows(const BoundModel& model, int64_t workspace_bytes) const {
+    if (plan_.kind != Execution::KEEP || !Wants(task().model.hidden) || task().smooths) return 0;
+    // A CPU never waits for the host, and goes this way only in forced chunks, for tests.
+    int64_t each = model.backend.device().is_cpu() ? 0 : RowsForAPause(model.weight);
+    if (execution_.has_max_rows())
+      each = each == 0 ? execution_.max_rows() : std::min(each, execution_.max_rows());
+    const int64_t rows = std::min(2 * std::min(each, task().rows()), task().rows());
+    const int64_t bytes = Scratch::Bytes(DType::kF32, rows, model.weight.cols);
+    return plan_.working_bytes + bytes <= workspace_bytes ? rows : 0;
+  }
+
+  // For one of the two pauses. If no rows are left for later, the second lasts until the factors
+  // are ready too. A few rows are not worth reading the weight twice.
+  static Meanwhile Early(const BoundModel& model, const Cache& cache, int pause) {
+    const int64_t all = cache.early.rows;
+    const int64_t split =
+        all < cache.kept.rows ? all / 2 : std::min(all, RoundUp(all / 3 + 1, 256));
+    const RowRange rows = pause == 0 ? RowRange{0, split} : RowRange{split, all};
+    if (rows.size() == 0) return nullptr;
+    return [&model, &cache, rows] {
+      model.backend.Multiply({cache.kept.Rows(rows.begin, rows.size()), false, model.weight, false,
+                              cache.early.Rows(rows.begin, rows.size())});
+    };
   }
 
   // Scores and differentiates a chunk at a time, summing the gradients of the unscaled loss.
@@ -107,6 +161,7 @@ class HeadStep : public EngineStep {
     sums.weight = take(task().model.weight, vocab, width);
     sums.bias = take(task().model.bias, 1, vocab);
     Sinks sinks{sums.hidden, nullptr, sums.weight, sums.bias};
+    RankSum across(model.ranks, backend, sums.hidden);
 
     const Scratch room(backend, model.weight.dtype, plan_.chunk_rows, vocab);
     std::vector<Seed> seeds(task().rows());
@@ -118,13 +173,15 @@ class HeadStep : public EngineStep {
       begin = chunk.end;
       scorer.Score(chunk, kept, plan_.score_rows).Wait(backend);
       loss_->Differentiate("loss", chunk, *scores_, seeds);
-      Selection selection = Select(chunk, seeds);
+      Selection selection = Select(chunk, seeds, model.ranks);
+      if (across) sinks.on_final = [&](int64_t rows) { across.Start(std::min(rows, chunk.end)); };
       if (selection.size() == 0) continue;
       summed_rows_ += selection.size();
       MultiplyKept(scorer, std::move(selection), chunk, kept, plan_.product_rows, sinks);
       sinks.accumulate = true;
     }
     if (summed_rows_ == 0) Clear(backend, sinks);
+    across.Finish();
     return chunks;
   }
 
@@ -132,6 +189,9 @@ class HeadStep : public EngineStep {
     // Taken out of the workspace's reach, and gone afterwards whatever happens.
     Cache cache = cache_ ? std::move(*cache_) : Cache();
     cache_.reset();
+    Ranks* ranks = call.context.ranks;
+    const bool cached = cache.kept || cache.hidden || cache.weight || cache.bias;
+    if (ranks != nullptr && !ranks->All(cached)) cache = {};
     if (cache.bytes > 0) workspace_->MakeRoom(plan_.working_bytes);
 
     Backend& backend = call.backend;
@@ -139,7 +199,10 @@ class HeadStep : public EngineStep {
     Gradients result;
     const auto output = [&](const std::string& input) {
       if (!Wants(input)) return Matrix();
-      return (result.tensors[input] = Allocated(backend, GradientLike(input))).matrix();
+      Tensor& gradient = result.tensors[input] = GradientLike(input);
+      if (call.context.place && !gradient.slice) call.context.place(input, gradient);
+      if (gradient.data == nullptr) gradient = Allocated(backend, gradient);
+      return gradient.matrix();
     };
     const Matrix hidden = output(task().model.hidden);
     const Matrix weight = output(task().model.weight);
@@ -152,12 +215,12 @@ class HeadStep : public EngineStep {
       if (weight) CopyRows(backend, weight, cache.weight, scale);
       result.report = ReportOf(plan_.kind, *scorer, summed_rows_, 1, plan_.held_bytes);
     } else {
-      // Rows that share a position must be added in fp32 before they are rounded.
+      // Rows that share a position, and ranks' shares, are added in fp32 before they are rounded.
       const auto& at = task().positions;
-      if (hidden && std::adjacent_find(at.begin(), at.end()) != at.end()) {
+      if (hidden && (ranks != nullptr || std::adjacent_find(at.begin(), at.end()) != at.end())) {
         cache.hidden = Scratch(backend, DType::kF32, task().rows(), hidden.cols);
       }
-      if (bias) cache.bias = Scratch(backend, DType::kF32, 1, bias.cols);
+      if (bias) cache.bias = Scratch(backend, DType::kF32, 1, scorer->model().weight.rows);
       Sinks sinks{cache.hidden ? Matrix(cache.hidden) : hidden,
                   cache.hidden ? nullptr : &scorer->model().source_rows, weight, cache.bias};
       if (call.context.piecewise && hidden && !cache.hidden) {
@@ -166,9 +229,15 @@ class HeadStep : public EngineStep {
               {task().model.hidden, rows * hidden.cols * SizeOf(hidden.dtype), backend.Mark()});
         };
       }
+      RankSum across(ranks, backend, cache.hidden);
+      if (across) sinks.on_final = [&](int64_t rows) { across.Start(rows); };
+      const std::vector<Seed> seeds = Seeds(upstream, backend, Early(scorer->model(), cache, 1));
       result.report =
-          Multiply(call, *scorer, Seeds(upstream, backend), std::move(cache.kept), sinks);
+          Multiply(call, *scorer, seeds, std::move(cache.kept), std::move(cache.early), sinks);
+      across.Finish();
     }
+    if (cache.bias && ranks != nullptr)
+      cache.bias = WholeRow(scorer->model(), cache.bias, bias.cols);
     if (cache.hidden) ScatterRows(scorer->model(), cache.hidden, scale, hidden);
     if (cache.bias) CopyRows(backend, bias, cache.bias, scale);
     return result;
@@ -176,9 +245,9 @@ class HeadStep : public EngineStep {
 
   // From the kept matrix if it can serve, else by recomputing.
   v1::Report Multiply(const Call& call, Scorer& scorer, const std::vector<Seed>& seeds,
-                      Scratch kept, const Sinks& sinks) {
+                      Scratch kept, Scratch early, const Sinks& sinks) {
     const RowRange all{0, task().rows()};
-    Selection selection = Select(all, seeds);
+    Selection selection = Select(all, seeds, call.context.ranks);
     const int64_t rows = selection.size();
     if (rows == 0) {
       Clear(call.backend, sinks);
@@ -186,12 +255,14 @@ class HeadStep : public EngineStep {
     }
     const auto served = [&](const Seed& seed) { return scorer.KeptServes(seed); };
     if (kept && std::all_of(selection.seeds.begin(), selection.seeds.end(), served)) {
-      const int64_t block = std::min(plan_.product_rows, sinks.on_final ? kPieceRows : rows);
-      MultiplyKept(scorer, std::move(selection), all, kept, block, sinks);
+      const int64_t block = std::min(plan_.product_rows,
+                                     call.context.piecewise && sinks.on_final ? kPieceRows : rows);
+      MultiplyKept(scorer, std::move(selection), all, kept, block, sinks, std::move(early));
       return ReportOf(Execution::KEEP, scorer, rows, CeilDiv(rows, block), plan_.working_bytes);
     }
-    kept = {};
-    const Sweep sweep = PlanSweep(ProblemOf(scorer, rows), call.workspace_bytes, execution_);
+    kept = early = {};
+    const Sweep sweep = Agreed(
+        call.context.ranks, PlanSweep(ProblemOf(scorer, rows), call.workspace_bytes, execution_));
     workspace_->MakeRoom(sweep.working_bytes);
     const int64_t tiles = MultiplyTiles(scorer, selection, sweep, sinks, call.context);
     return ReportOf(Execution::RECOMPUTE, scorer, rows, tiles, sweep.working_bytes);
@@ -208,7 +279,7 @@ class HeadStep : public EngineStep {
   Problem ProblemOf(const Scorer& scorer, int64_t rows) const {
     const Matrix& weight = scorer.model().weight;
     int64_t gradient_bytes = 0;
-    for (const auto& [name, dtype] : gradients_) gradient_bytes += GradientLike(name).bytes();
+    for (const auto& [name, dtype] : gradients_) gradient_bytes += GradientLike(name).held_bytes();
     return {.rows = rows,
             .width = weight.cols,
             .vocab = weight.rows,

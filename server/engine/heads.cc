@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/arrays.h"
 #include "kernels/fail.h"
 
 namespace lossd {
@@ -24,7 +25,7 @@ std::string TextOf(const Digest& digest) {
 }  // namespace
 
 std::string ContentId(Backend& backend, const Tensor& tensor) {
-  Digest digest = backend.Hash(tensor.data, tensor.bytes());
+  Digest digest = HashOf(backend, tensor);
   int64_t index = CeilDiv(tensor.bytes(), 8);
   digest.Add(static_cast<uint64_t>(tensor.dtype), index++);
   for (const int64_t size : tensor.shape) digest.Add(size, index++);
@@ -68,7 +69,7 @@ Head MakeNamedHead(Tensor weight, NamedHead named, Backend& backend) {
   const std::string parts = fmt::format("{} {} {} {}", ContentId(backend, weight),
                                         named.bias ? ContentId(backend, *named.bias) : "",
                                         named.logit_scale, named.softcap);
-  named.id = TextOf(OpenBackend({})->Hash(parts.data(), std::ssize(parts)));
+  named.id = TextOf(OpenBackend({})->Hash(parts.data(), std::ssize(parts), 0));
   Head head{.id = named.id, .weight = std::move(weight)};
   head.weight.head = std::make_shared<NamedHead>(std::move(named));
   return head;

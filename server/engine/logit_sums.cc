@@ -26,11 +26,18 @@ void EnqueueLogitSums(const Task& task, const TensorMap& inputs, const BoundMode
   const Tensor columns = ColumnSums(backend, model.weight);
   const Tensor dots = Allocated(backend, {DType::kF32, {1, sequences}});
   backend.Multiply({columns.matrix(), false, hidden.matrix(), true, dots.matrix()});
+  const auto fetch = [&](const Tensor& sums, std::span<float> to) {
+    if (model.ranks != nullptr) {
+      model.ranks->Sum(backend, sums.owner, {static_cast<float*>(sums.data), to.size()});
+      model.ranks->Join(backend);
+    }
+    pending.Add(sums.owner, to);
+  };
   scores.product_sums.resize(sequences);
-  pending.Add(dots.owner, std::span(scores.product_sums));
+  fetch(dots, scores.product_sums);
   if (const Matrix& row = model.options.bias) {
     const Matrix column{row.data, row.dtype, row.cols, 1, 1};
-    pending.Add(ColumnSums(backend, column).owner, std::span(&scores.bias_sum, 1));
+    fetch(ColumnSums(backend, column), {&scores.bias_sum, 1});
   }
 }
 

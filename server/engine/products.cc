@@ -52,28 +52,40 @@ class HiddenWriter {
   DeviceArray<float> residuals_;
 };
 
-// Brings the selected rows to the top of `kept`, and reorders the selection to match. Filling each
-// gap from the end moves no more rows than were dropped.
-void CloseGaps(Backend& backend, Selection& selection, RowRange range, const Matrix& kept) {
+// Brings the selected rows of `kept` together, moving no more than were dropped, and reorders the
+// selection to match. Those that have a row in `early` stay among them, and move there too. Returns
+// where they now begin.
+int64_t CloseGaps(Backend& backend, Selection& selection, RowRange range, const Matrix& kept,
+                  const Matrix& early) {
   const int64_t size = selection.size();
-  if (size == range.size()) return;
+  if (size == range.size()) return 0;
+  const auto before = [&](int64_t slot) {
+    return std::lower_bound(selection.rows.begin(), selection.rows.end(), range.begin + slot) -
+           selection.rows.begin();
+  };
+  const int64_t begin = early.rows - before(early.rows);
+  const int64_t first_inside = before(begin);
+  const int64_t end_inside = before(begin + size);
   Selection packed{std::vector<int32_t>(size), std::vector<Seed>(size)};
   std::vector<int32_t> from;
   std::vector<int32_t> to;
-  for (int64_t slot = 0, front = 0, back = size - 1; slot < size; ++slot) {
-    const bool stays = selection.rows[front] == range.begin + slot;
-    const int64_t taken = stays ? front++ : back--;
+  for (int64_t slot = 0, inside = first_inside, outside = 0; slot < size; ++slot) {
+    const bool stays = inside < end_inside && selection.rows[inside] == range.begin + begin + slot;
+    if (outside == first_inside) outside = end_inside;
+    const int64_t taken = stays ? inside++ : outside++;
     packed.rows[slot] = selection.rows[taken];
     packed.seeds[slot] = selection.seeds[taken];
     if (!stays) {
       from.push_back(selection.rows[taken] - range.begin);
-      to.push_back(slot);
+      to.push_back(begin + slot);
     }
   }
   selection = std::move(packed);
   const DeviceArray sources(backend, from);
   const DeviceArray slots(backend, to);
   backend.Run(CombineRows{std::ssize(from), kept, slots.data(), {kept, sources.data()}});
+  backend.Run(CombineRows{first_inside, early, slots.data(), {early, sources.data()}});
+  return begin;
 }
 
 class Sweeper {
@@ -140,7 +152,7 @@ class Sweeper {
 
 }  // namespace
 
-Selection Select(RowRange range, std::span<const Seed> seeds) {
+Selection Select(RowRange range, std::span<const Seed> seeds, Ranks* ranks) {
   Selection selection;
   selection.rows.reserve(range.size());
   selection.seeds.reserve(range.size());
@@ -149,23 +161,29 @@ Selection Select(RowRange range, std::span<const Seed> seeds) {
     selection.rows.push_back(row);
     selection.seeds.push_back(seeds[row]);
   }
+  if (ranks != nullptr) {
+    ranks->RequireSame(OpenBackend({})->Hash(selection.rows.data(), 4 * selection.size(), 0).low);
+  }
   return selection;
 }
 
 void MultiplyKept(Scorer& scorer, Selection selection, RowRange range, const Matrix& kept,
-                  int64_t block_rows, const Sinks& sinks) {
+                  int64_t block_rows, const Sinks& sinks, Scratch early) {
   const BoundModel& model = scorer.model();
   Backend& backend = model.backend;
-  CloseGaps(backend, selection, range, kept);
+  const bool rewrites = scorer.Rewrites(selection);
+  if (rewrites) early = {};
+  const int64_t begin = CloseGaps(backend, selection, range, kept, early);
+  const int64_t done = early.rows - begin;
   const int64_t rows = selection.size();
-  const Matrix m = kept.Rows(0, rows);
+  const Matrix m = kept.Rows(begin, rows);
   const auto multiply = [&](int64_t first) {
     Scratch sums(backend, DType::kF32, std::min(block_rows, rows - first), model.weight.cols);
     backend.Multiply({m.Rows(first, sums.rows), false, model.weight, false, sums});
     return sums;
   };
   // Started early, so that a GPU has work while the host prepares the factors.
-  Scratch sums = sinks.hidden && !scorer.Rewrites(selection) ? multiply(0) : Scratch();
+  Scratch sums = sinks.hidden && !rewrites && done < rows ? multiply(done) : Scratch();
   Factors factors = scorer.Complete(selection, m);
 
   // The common part of the weight's factors stays out, in fp32, so that equal ones cost no
@@ -180,7 +198,9 @@ void MultiplyKept(Scorer& scorer, Selection selection, RowRange range, const Mat
   const HiddenWriter writer(model, selection, factors, sinks);
   RowView hidden = model.Rows(selection.rows);
 
-  for (int64_t first = 0; sinks.hidden && first < rows; first += block_rows) {
+  if (done > 0) writer.Write(0, early.Rows(begin, done));
+  early = {};
+  for (int64_t first = done; sinks.hidden && first < rows; first += block_rows) {
     writer.Write(first, sums ? std::exchange(sums, {}) : multiply(first));
   }
   factors.finish();

@@ -16,13 +16,13 @@ struct Sinks {
   std::function<void(int64_t)> on_final = nullptr;
 };
 
-// The rows of `range` whose seeds are not zero, in order.
-Selection Select(RowRange range, std::span<const Seed> seeds);
+// The rows of `range` whose seeds are not zero, in order. Any ranks must all find the same.
+Selection Select(RowRange range, std::span<const Seed> seeds, Ranks* ranks);
 
 // `kept` has the rows of `range`, as Scorer::Score left them, and is used up. The selection must
-// not be empty.
+// not be empty. `early` is absent, or the fp32 product of the first rows of `kept` with the weight.
 void MultiplyKept(Scorer& scorer, Selection selection, RowRange range, const Matrix& kept,
-                  int64_t block_rows, const Sinks& sinks);
+                  int64_t block_rows, const Sinks& sinks, Scratch early = {});
 
 // Recomputes the logits instead. Returns the number of tiles.
 int64_t MultiplyTiles(Scorer& scorer, const Selection& selection, const Sweep& sweep,

@@ -38,8 +38,8 @@ class SoftmaxScorer : public Scorer {
   }
 
   Pending Score(RowRange rows, const Matrix& kept, int64_t block_rows) override {
-    const DeviceArray targets(in_.backend,
-                              std::span(in_.task.targets).subspan(rows.begin, rows.size()));
+    const auto targets =
+        policy_.ColumnsOf(std::span(in_.task.targets).subspan(rows.begin, rows.size()));
     Pending pending;
     const auto fetch = [&](const Buffer& from, auto& to) {
       to.resize(in_.task.rows());
@@ -137,13 +137,15 @@ class SoftmaxScorer : public Scorer {
       const int32_t* targets = all_targets.from(first);
       RowStats* stats = all_stats.from(first);
       if (model.fused != nullptr) {
-        model.fused->Score(x, model.weight, model.options, targets, stats, out);
+        model.fused->Score(x, model.weight, model.options, targets, stats, out, model.ranks);
       } else {
         const Scratch products = model.Products(x, 0, model.weight.rows, out);
-        in_.backend.Run(ScoreLogits{products, model.options, targets, stats, out});
+        RunAcross(model.ranks, in_.backend,
+                  ScoreLogits{products, model.options, targets, stats, out});
       }
       if (in_.backend.Truncates(x.dtype)) {
-        in_.backend.Run(RefineRows{x, model.weight, model.options, targets, stats});
+        RunAcross(model.ranks, in_.backend,
+                  RefineRows{x, model.weight, model.options, targets, stats});
       }
     }
     return all_stats;
@@ -152,8 +154,8 @@ class SoftmaxScorer : public Scorer {
   Coefficients CoefficientsOf(int32_t row, const Seed& seed) const {
     const std::vector<float>& weights = in_.task.class_weights;
     const int32_t target = in_.task.targets[row];
-    return Differentiate(in_.scores.stats[row], seed, target, weights.empty() ? 1 : weights[target],
-                         policy_.options.transform);
+    return Differentiate(in_.scores.stats[row], seed, policy_.ColumnOf(target),
+                         weights.empty() ? 1 : weights[target], policy_.options.transform);
   }
 
   std::vector<Coefficients> CoefficientsOf(const Selection& selection) const {

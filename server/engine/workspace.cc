@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "kernels/error.h"
+#include "server/engine/ranks.h"
 
 namespace lossd {
 namespace {
@@ -41,9 +42,11 @@ void Workspace::Run(const Context& context, const std::function<void(int64_t)>& 
     calls_since_shortage_ = 0;
   }
   std::exception_ptr shortage;
-  for (int64_t bytes = usable_;;) {
+  // With ranks, this also meets any that failed before it came here, and so will not try again.
+  for (int64_t bytes = Agreed(context.ranks, usable_);;) {
     try {
-      work(bytes);
+      const auto attempt = [&] { work(bytes); };
+      context.ranks != nullptr ? context.ranks->Together(attempt) : attempt();
       if (bytes < usable_) calls_since_shortage_ = 0;
       usable_ = bytes;
       return;
@@ -52,9 +55,16 @@ void Workspace::Run(const Context& context, const std::function<void(int64_t)>& 
     }
     bool evicted = false;
     while (EvictOldest()) evicted = true;
+    if (context.ranks != nullptr) evicted = !context.ranks->All(!evicted);
     if (!evicted) bytes /= 2;
-    if (bytes < std::min(kSmallestRetry, usable_)) std::rethrow_exception(shortage);
+    bytes = Agreed(context.ranks, bytes < std::min(kSmallestRetry, usable_) ? 0 : bytes);
+    if (bytes == 0) std::rethrow_exception(shortage);
   }
+}
+
+std::unique_ptr<Backend> Workspace::OpenSide(Device device) {
+  if (side_stream_ == nullptr) side_stream_ = CreateStream(device);
+  return OpenBackend({device, side_stream_});
 }
 
 void Workspace::MakeRoom(int64_t bytes) {

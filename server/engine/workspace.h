@@ -15,6 +15,7 @@ namespace lossd {
 // What a step keeps for its Backward. Eviction empties it.
 struct Cache {
   Scratch kept;    // the keep plan's matrix
+  Scratch early;   // the fp32 product of its first rows with the weight
   Scratch hidden;  // the row-chunk plan's fp32 sums
   Scratch weight;
   Scratch bias;
@@ -35,6 +36,9 @@ class Workspace {
   // For `work` to call. The cache counts until it is dropped or evicted.
   std::shared_ptr<Cache> Keep(Cache cache);
 
+  // For `work` to call. A second stream, on which the host is served while the first computes.
+  std::unique_ptr<Backend> OpenSide(Device device);
+
   int64_t kept_bytes() const { return *kept_bytes_; }
 
  private:
@@ -50,6 +54,7 @@ class Workspace {
   std::timed_mutex running_;
   std::atomic<std::thread::id> runner_;
   int64_t usable_;                           // guarded by running_; below limit_ after a shortage
+  void* side_stream_ = nullptr;              // guarded by running_
   int calls_since_shortage_ = 0;             // guarded by running_
   std::deque<std::weak_ptr<Entry>> caches_;  // guarded by running_; oldest first
 };

@@ -1,6 +1,7 @@
 #include "server/rpc/call.h"
 
 #include "server/rpc/access.h"
+#include "server/shard/leader.h"
 
 namespace lossd {
 namespace {
@@ -8,6 +9,11 @@ namespace {
 constexpr auto kPoll = std::chrono::milliseconds(20);
 
 }  // namespace
+
+PlaceHead PlaceIn(shard::Leader* group) {
+  if (group == nullptr) return nullptr;
+  return std::bind_front(&shard::Leader::Place, group);
+}
 
 void ServerCall::CheckCancelled() const {
   if (cancelled()) Fail(Code::kCancelled, "the client cancelled the call, or its deadline passed");
@@ -44,7 +50,8 @@ Reception::Reception(ServerCall& call, Lease& lease, const wire::Announced& anno
   wire::Incoming::FindRegion find;
   // Lanes may outlast this call, and carry only data.
   if (!route.send_by_lanes()) find = [&](uint64_t id) { return call.FindRegion(lease, id); };
-  incoming_ = std::make_shared<wire::Incoming>(announced, call.backend(), find, std::move(landed));
+  incoming_ = std::make_shared<wire::Incoming>(announced, call.backend(), find, std::move(landed),
+                                               PlaceIn(call.group));
   if (route.send_by_lanes()) {
     transfer_ = lease.transfers.Add(std::make_shared<Transfer>(Transfer{incoming_, nullptr}));
   }
@@ -74,6 +81,21 @@ Delivery::~Delivery() {
 
 bool Delivery::ByLanes(int64_t bytes) const {
   return lanes_allowed_ && !region_ && bytes >= wire::kLanesFromBytes;
+}
+
+decltype(Context::place) Delivery::InRegion(const std::map<std::string, int64_t>& sizes) const {
+  std::map<std::string, int64_t> offsets;
+  int64_t end = 0;
+  for (const auto& [name, bytes] : sizes) {
+    offsets[name] = std::exchange(end, end + wire::Outgoing::RoomFor(bytes));
+  }
+  const Device device = call_.backend().device();
+  if (!region_ || region_->on_host != device.is_cpu() || end > region_->bytes) return nullptr;
+  return [offsets, region = region_, device](const std::string& name, Tensor& result) {
+    result.data = region->data() + offsets.at(name);
+    result.device = device;
+    result.owner = region->memory;
+  };
 }
 
 void Delivery::Add(const TensorMap& tensors, wire::Tensors& messages, bool stream,

@@ -7,12 +7,16 @@
 #include "kernels/fail.h"
 #include "server/losses/options.h"
 #include "server/rpc/leases.h"
+#include "server/rpc/options.h"
 #include "server/telemetry/telemetry.h"
 
 namespace lossd {
 
 template <class Response, class Request>
 using ServerStream = grpc::ServerReaderWriter<Response, Request>;
+
+// Null without a group.
+PlaceHead PlaceIn(shard::Leader* group);
 
 class ServerCall {
  public:
@@ -56,6 +60,7 @@ class ServerCall {
   wire::Mover mover;
   CallRecord& record;
   std::function<void()> on_linger;
+  shard::Leader* group = nullptr;  // of a sharded server
 
  private:
   std::chrono::steady_clock::time_point stage_began_ = std::chrono::steady_clock::now();
@@ -108,6 +113,9 @@ class Delivery {
   // Unless `stream`, small tensors are read now. The one called `first` leaves first.
   void Add(const TensorMap& tensors, wire::Tensors& messages, bool stream,
            const std::string& first);
+  // A Context::place for results of these sizes, which Add must then be given and told to stream.
+  // Null unless they all fit a region on the device.
+  decltype(Context::place) InRegion(const std::map<std::string, int64_t>& sizes) const;
   bool has_region() const { return region_ != nullptr; }
   // After Add. The transfer for lanes to join, or 0.
   uint64_t Begin();

@@ -11,11 +11,16 @@
 
 namespace lossd {
 
+namespace shard {
+class Leader;
+}
+
 inline constexpr const char* kDefaultAddress = "127.0.0.1:50051";
 
 struct ServerOptions {
   std::string listen = kDefaultAddress;  // HOST:PORT, where port 0 picks a free one, or unix:PATH
   Device device = {};
+  shard::Leader* group = nullptr;               // to shard over; it must outlive the server
   std::optional<int64_t> workspace_bytes = {};  // half the GPU, or at most 5 GiB of host memory
   std::optional<int64_t> cache_bytes = {};      // a quarter of the device's memory
   std::vector<std::string> heads = {};          // NAME=PATH

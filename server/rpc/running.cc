@@ -1,6 +1,7 @@
 #include "server/rpc/running.h"
 
 #include "server/losses/registry.h"
+#include "server/shard/leader.h"
 
 namespace lossd {
 namespace {
@@ -47,7 +48,8 @@ Worker::Running RunForward(ServerCall& call, OpenStep& open, bool piecewise,
   const auto job = [&](Engine& engine, const Placement& placement) {
     Context context = ContextFor(call, placement, piecewise);
     if (arriving != nullptr) context.await = await;
-    result = engine.Forward(open.request, context);
+    result = call.group != nullptr ? call.group->Forward(engine, open.request, context)
+                                   : engine.Forward(open.request, context);
   };
   Worker::Running running = open.worker->Run(call.tenant, job, [&] { return call.cancelled(); });
   open.step = std::move(result.step);
@@ -67,10 +69,12 @@ Worker::Running RunForward(ServerCall& call, OpenStep& open, bool piecewise,
 
 Worker::Running RunBackward(ServerCall& call, OpenStep& open, const TensorMap& upstream,
                             bool piecewise, Gradients& gradients,
-                            const std::function<void(Backend&)>& then) {
+                            const std::function<void(Backend&)>& then,
+                            const decltype(Context::place)& place) {
   const auto job = [&](Engine& /*engine*/, const Placement& placement) {
-    gradients =
-        open.step->Backward(open.request.inputs, upstream, ContextFor(call, placement, piecewise));
+    Context context = ContextFor(call, placement, piecewise);
+    context.place = place;
+    gradients = open.step->Backward(open.request.inputs, upstream, context);
     if (then) then(*OpenBackend(placement));
   };
   Worker::Running running = open.worker->Run(call.tenant, job, [&] { return call.cancelled(); });

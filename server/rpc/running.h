@@ -18,7 +18,8 @@ Worker::Running RunForward(ServerCall& call, OpenStep& open, bool piecewise,
 // `then` runs on the worker's stream too.
 Worker::Running RunBackward(ServerCall& call, OpenStep& open, const TensorMap& upstream,
                             bool piecewise, Gradients& gradients,
-                            const std::function<void(Backend&)>& then = nullptr);
+                            const std::function<void(Backend&)>& then = nullptr,
+                            const decltype(Context::place)& place = nullptr);
 
 // Whether it fits `workspace_bytes` under any plan that it may be given.
 bool IsSmall(const Request& request, int64_t workspace_bytes);

@@ -17,6 +17,7 @@
 #include "server/engine/size.h"
 #include "server/rpc/service.h"
 #include "server/rpc/tls.h"
+#include "server/shard/leader.h"
 
 namespace lossd {
 namespace {
@@ -108,12 +109,12 @@ Device ParseDevice(const std::string& text) {
     return {};
   }
   const auto index = text.starts_with("cuda:") ? WholeNumber(text.substr(5)) : std::nullopt;
-  if (!index) Refuse("--device: got '{}', want one device: auto, cpu or cuda:N", text);
+  if (!index) Refuse("--device: got '{}', want auto, cpu, cuda:N or a list of them", text);
   return {*index};
 }
 
 Server::Server(const ServerOptions& options)
-    : address_(options.listen), drain_(options.drain_seconds) {
+    : address_(options.listen), drain_(options.drain_seconds), group_(options.group) {
   std::string host;
   std::string folder;
   if (address_.starts_with(kUnix)) {
@@ -140,17 +141,22 @@ Server::Server(const ServerOptions& options)
          address_);
   }
   server_->GetHealthCheckService()->SetServingStatus(v1::Lossd::service_full_name(), true);
+  if (group_ != nullptr) {
+    group_->watch().SetListener([this] { server_->GetHealthCheckService()->Shutdown(); });
+  }
   if (!host.empty()) address_ = fmt::format("{}:{}", host, port);
 
   const v1::StatusResponse status = service_->Describe(kEveryone);
   spdlog::info("lossd {} on {} ({}), kernels {}, workspace {}", status.version(), status.device(),
                status.device_model(), fmt::join(status.kernels(), ", "),
                FormatSize(status.workspace_bytes()));
+  if (group_ != nullptr) spdlog::info("the vocabulary is sharded over {} ranks", group_->size());
   spdlog::info("listening on {}", address_);
 }
 
 Server::~Server() {
   using std::chrono::system_clock;
+  if (group_ != nullptr) group_->watch().SetListener(nullptr);
   server_->GetHealthCheckService()->Shutdown();
   // Lease streams never end by themselves, so gRPC's own wait would always run to its deadline.
   service_->Drain(system_clock::now() +

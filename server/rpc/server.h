@@ -32,6 +32,7 @@ class Server {
 
   std::string address_;
   std::chrono::duration<double> drain_;
+  shard::Leader* group_;
   std::unique_ptr<SocketLock> lock_;
   std::unique_ptr<Service> service_;
   std::unique_ptr<grpc::Server> server_;

@@ -3,6 +3,7 @@
 #include "server/rpc/service.h"
 
 #include "server/engine/files.h"
+#include "server/shard/leader.h"
 #include "server/telemetry/logging.h"
 #include "server/telemetry/runs.h"
 
@@ -14,6 +15,12 @@ constexpr int64_t kExpressBytes = 512 << 20;
 constexpr size_t kMostRunNames = 1024;
 
 int64_t MemoryOf(Device device) { return OpenBackend({device})->info().memory_bytes; }
+
+// CPU ranks usually share their memory.
+int64_t GroupMemory(const ServerOptions& options) {
+  const bool apart = options.group != nullptr && !options.device.is_cpu();
+  return MemoryOf(options.device) * (apart ? options.group->size() : 1);
+}
 
 int64_t WorkspaceFor(const ServerOptions& options) {
   const int64_t half = MemoryOf(options.device) / 2;
@@ -56,12 +63,13 @@ Service::Service(const ServerOptions& options, std::string socket_folder,
                  std::function<void()> on_fatal)
     : device_(options.device),
       allocator_(options.allocator),
+      group_(options.group),
       socket_folder_(std::move(socket_folder)),
       on_fatal_(std::move(on_fatal)),
       access_(TokensOf(options)),
-      admission_(options.limits, MemoryOf(device_)),
+      admission_(options.limits, GroupMemory(options)),
       named_(options.limits.heads),
-      cache_(options.cache_bytes.value_or(MemoryOf(device_) / 4)),
+      cache_(options.cache_bytes.value_or(GroupMemory(options) / 4)),
       worker_(device_, WorkspaceFor(options), options.allocator),
       express_(device_, std::min(WorkspaceFor(options), kExpressBytes), options.allocator),
       telemetry_(options.telemetry, [this] { return Describe(kEveryone); }) {
@@ -88,6 +96,7 @@ grpc::Status Service::Handle(const char* method, Rpc& rpc,
     ServerCall call(rpc, access_.Identify(Metadata(rpc, "authorization")), device_, allocator_,
                     record);
     call.on_linger = close;
+    call.group = group_;
     body(call);
   });
   cache_.MakeRoom(0);
@@ -140,6 +149,8 @@ v1::StatusResponse Service::Describe(Tenant tenant) {
   v1::StatusResponse::Rank& rank = *status.add_ranks();
   rank.set_device(device_.name());
   rank.set_healthy(healthy_);
+  if (group_ != nullptr) group_->Describe(status);
+  if (tenant != kEveryone) status.clear_collectives();
   status.set_workspace_bytes(worker_.engine().workspace_bytes());
   status.set_memory_total_bytes(backend->info().memory_bytes);
   if (tenant == kEveryone) {

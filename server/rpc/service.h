@@ -77,6 +77,7 @@ class Service final : public v1::Lossd::Service {
 
   const Device device_;
   Allocator* const allocator_;
+  shard::Leader* const group_;
   const std::string socket_folder_;
   const std::function<void()> on_fatal_;
   const std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();

@@ -67,7 +67,7 @@ void Service::LoadHeads(const std::vector<std::string>& specs) {
       spdlog::info("head {}: reading {}, {}% of {}", name, Printable(tensor), 100 * done / bytes,
                    FormatSize(bytes));
     };
-    checkpoint::Loaded loaded = checkpoint::Load(spec, mover.backend(), progress);
+    checkpoint::Loaded loaded = checkpoint::Load(spec, mover.backend(), progress, PlaceIn(group_));
     admission_.CheckHead(name, loaded.weight);
     Head head = MakeNamedHead(loaded.weight, loaded.head, mover.backend());
     head.source = Printable(loaded.source);

@@ -94,10 +94,13 @@ std::shared_ptr<OpenStep> Service::Admit(ServerCall& call, const v1::Call& messa
   for (const HeadPtr& head : cached) cached_bytes += head->weight.bytes();
   open->charges = {admission_.Bytes(call.tenant, bytes, cached_bytes)};
   for (const HeadPtr& head : cached) open->charges.push_back(admission_.Pinned(call.tenant, *head));
-  open->worker = IsSmall(request, express_.engine().workspace_bytes()) ? &express_ : &worker_;
+  // A group runs one step at a time.
+  const bool express = group_ == nullptr && IsSmall(request, express_.engine().workspace_bytes());
+  open->worker = express ? &express_ : &worker_;
   for (const auto& [name, weight] : to_convert) {
-    Tensor& input = request.inputs[name] = Allocated(call.backend(), request.inputs[name]);
-    CopyRows(call.backend(), input.matrix(), weight.matrix());
+    Tensor& input = request.inputs[name];
+    input = SumOf(call.backend(), weight, nullptr, input.dtype);
+    input.head = weight.head;
     call.backend().Synchronize();
   }
   return open;
@@ -123,7 +126,7 @@ grpc::Status Service::Compute(Rpc* rpc, const v1::ComputeRequest* request,
     const Charge slot = admission_.Call(call.tenant);
     wire::Announced announced;
     const auto open = Admit(call, request->call(), nullptr, announced);
-    const wire::Incoming inputs(announced, call.backend());
+    const wire::Incoming inputs(announced, call.backend(), nullptr, nullptr, PlaceIn(group_));
     const wire::Incoming upstream(wire::AllOf(request->upstream()), call.backend());
     for (const auto& [name, tensor] : inputs.tensors()) open->request.inputs[name] = tensor;
     call.record.received_bytes = inputs.landed_bytes() + upstream.landed_bytes();
@@ -182,7 +185,7 @@ grpc::Status Service::Forward(Rpc* rpc,
     NameTransfer(*stream, reception);
 
     // Blocks of rows are the same whether or not they overlap the transfer, and so are the bits.
-    const bool piecewise = reception.transfer() != 0;
+    const bool piecewise = reception.transfer() != 0 && group_ == nullptr;
     Result result;
     std::optional<Worker::Running> running;
     try {
@@ -261,18 +264,21 @@ grpc::Status Service::Backward(Rpc* rpc,
 
     const std::string& hidden = open->loss->task().model.hidden;
     int64_t bytes = 0;
+    std::map<std::string, int64_t> sizes;
     for (const auto& [name, dtype] : open->request.gradients) {
-      if (!summing || name != begin.accumulation().input()) {
-        bytes += open->GradientBytes(name, dtype);
-      }
+      sizes[name] = open->GradientBytes(name, dtype);
+      if (!summing || name != begin.accumulation().input()) bytes += sizes[name];
     }
     // A sum changes the gradient after its milestones.
-    const bool piecewise = delivery.ByLanes(bytes) && begin.accumulation().input() != hidden;
+    const bool piecewise =
+        group_ == nullptr && delivery.ByLanes(bytes) && begin.accumulation().input() != hidden;
     Gradients gradients;
-    Worker::Running running = RunBackward(call, *open, reception.incoming().tensors(), piecewise,
-                                          gradients, [&](Backend& backend) {
-                                            if (summing) summing->Apply(backend, gradients.tensors);
-                                          });
+    const auto sum = [&](Backend& backend) {
+      if (summing) summing->Apply(backend, gradients.tensors);
+    };
+    Worker::Running running =
+        RunBackward(call, *open, reception.incoming().tensors(), piecewise, gradients, sum,
+                    summing ? nullptr : delivery.InRegion(sizes));
     if (!piecewise) running.Wait();
 
     v1::BackwardResponse response;

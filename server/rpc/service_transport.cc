@@ -121,7 +121,8 @@ grpc::Status Service::Share(Rpc* rpc, ServerStream<v1::ShareResponse, v1::ShareR
     // It may have held another tenant's tensors.
     if (!on_host) call.backend().Zero(region->data(), bytes);
     response.set_proof(wire::RandomText(kProofBytes));
-    call.mover.Store(region->data(), response.proof());
+    call.backend().Upload(region->data(), response.proof().data(), std::ssize(response.proof()));
+    call.backend().Synchronize();
     response.set_region(region->id = lease->regions.Add(region));
     const auto shelved = Shelved(lease->regions, region->id);
     if (on_host) {

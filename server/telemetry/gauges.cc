@@ -29,6 +29,11 @@ void CollectStatus(const v1::StatusResponse& status, Families& out) {
               status.cache_misses());
   out.Counter("lossd_head_cache_evictions_total", "Weights dropped to make room.",
               status.cache_evictions());
+  for (const v1::StatusResponse::Collective& each : status.collectives()) {
+    out.Counter("lossd_collective_bytes_total",
+                "Tensors that rank 0 has exchanged with the others.", each.bytes(),
+                {{"collective", each.name()}});
+  }
   for (int rank = 0; rank < status.ranks_size(); ++rank) {
     out.Gauge("lossd_rank_up", "1 while a device works.", status.ranks(rank).healthy() ? 1 : 0,
               {{"rank", std::to_string(rank)}, {"device", status.ranks(rank).device()}});

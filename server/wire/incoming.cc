@@ -1,6 +1,7 @@
 #include "server/wire/incoming.h"
 
 #include "kernels/fail.h"
+#include "server/losses/registry.h"
 
 namespace lossd::wire {
 namespace {
@@ -56,14 +57,22 @@ int64_t DeclaredBytes(const Announced& announced) {
 }
 
 Incoming::Incoming(const Announced& announced, Backend& backend, FindRegion find_region,
-                   Counter landed)
+                   Counter landed, const PlaceHead& place)
     : find_region_(std::move(find_region)),
       landed_(landed ? std::move(landed) : std::make_shared<std::atomic<int64_t>>()) {
   DeclaredBytes(announced);
   for (const auto& [name, message] : announced) {
-    const Tensor& tensor = tensors_[name] = message->streamed()
-                                                ? Allocated(backend, LayoutOf(name, *message))
-                                                : FromInline(name, *message, backend);
+    Tensor& tensor = tensors_[name] = LayoutOf(name, *message);
+    if (!place || !IsHeadInput(name, tensor.shape)) {
+      tensor =
+          message->streamed() ? Allocated(backend, tensor) : FromInline(name, *message, backend);
+    } else if (message->streamed()) {
+      tensor = place(backend, name, tensor);
+    } else {
+      const Tensor host = FromInline(name, *message, *OpenBackend({}));
+      tensor = place(backend, name, tensor);
+      StoreBytes(backend, tensor, 0, host.data, host.bytes());
+    }
     if (message->streamed()) {
       streamed_[name] = {};
       missing_ += tensor.bytes();
@@ -105,8 +114,8 @@ void Incoming::Put(const v1::Chunk& chunk, Mover& mover) {
   }
   lock.unlock();
 
-  char* to = static_cast<char*>(tensor.data) + offset;
-  region ? mover.Copy(to, shared, bytes) : mover.Store(to, chunk.data());
+  region ? StoreBytes(mover.backend(), tensor, offset, shared, bytes)
+         : mover.Store(tensor, offset, chunk.data());
 
   lock.lock();
   progress.landed.Add(offset, offset + bytes);

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "kernels/error.h"
+#include "kernels/spread.h"
 #include "server/wire/mover.h"
 #include "server/wire/region.h"
 #include "server/wire/tensors.h"
@@ -40,7 +41,7 @@ class Incoming {
 
   // Allocates all tensors, and fills the inline ones. `landed` counts the bytes as they do.
   Incoming(const Announced& announced, Backend& backend, FindRegion find_region = nullptr,
-           Counter landed = nullptr);
+           Counter landed = nullptr, const PlaceHead& place = nullptr);
 
   const TensorMap& tensors() const { return tensors_; }
   int64_t landed_bytes() const { return *landed_; }

@@ -5,6 +5,8 @@
 #include <mutex>
 #include <vector>
 
+#include "kernels/arrays.h"
+
 namespace lossd::wire {
 
 namespace {
@@ -38,34 +40,28 @@ std::shared_ptr<Buffer> Mover::Pinned() {
   return Borrow<Buffer>(device_, [&] { return backend_->AllocatePinned(kChunkBytes); });
 }
 
-void Mover::Store(void* to, std::string_view bytes) {
-  if (device_.is_cpu()) return Copy(to, bytes.data(), std::ssize(bytes));
+void Mover::Store(const Tensor& to, int64_t offset, std::string_view bytes) {
+  if (device_.is_cpu()) return StoreBytes(*backend_, to, offset, bytes.data(), std::ssize(bytes));
   for (size_t at = 0; at < bytes.size(); at += kChunkBytes) {
     const auto pinned = Pinned();
     char* staged = static_cast<char*>((*pinned)->data());
-    Copy(static_cast<char*>(to) + at, staged, bytes.copy(staged, kChunkBytes, at));
+    StoreBytes(*backend_, to, offset + at, staged, bytes.copy(staged, kChunkBytes, at));
   }
 }
 
-void Mover::Load(const void* from, int64_t bytes, std::string& to) {
-  const auto* first = static_cast<const char*>(from);
+void Mover::Load(const Tensor& from, int64_t offset, int64_t bytes, std::string& to) {
   to.clear();
-  if (device_.is_cpu()) {
-    to.append(first, bytes);
+  if (device_.is_cpu() && !from.slice) {
+    to.append(static_cast<const char*>(from.data) + offset, bytes);
     return;
   }
   for (int64_t at = 0; at < bytes; at += kChunkBytes) {
     const int64_t size = std::min(kChunkBytes, bytes - at);
     const auto pinned = Pinned();
     char* staged = static_cast<char*>((*pinned)->data());
-    Copy(staged, first + at, size);
+    LoadBytes(*backend_, from, offset + at, staged, size);
     to.append(staged, size);
   }
-}
-
-void Mover::Copy(void* to, const void* from, int64_t bytes) {
-  backend_->Copy(to, from, bytes);
-  backend_->Synchronize();
 }
 
 }  // namespace lossd::wire

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "kernels/backend.h"
+#include "kernels/tensor.h"
 
 namespace lossd::wire {
 
@@ -19,10 +20,9 @@ class Mover {
 
   Backend& backend() const { return *backend_; }
 
-  // All three return when the copy is done. The other end is on the device or the host.
-  void Store(void* to, std::string_view bytes);
-  void Load(const void* from, int64_t bytes, std::string& to);
-  void Copy(void* to, const void* from, int64_t bytes);
+  // Both return when the copy is done. Offsets count the tensor's bytes.
+  void Store(const Tensor& to, int64_t offset, std::string_view bytes);
+  void Load(const Tensor& from, int64_t offset, int64_t bytes, std::string& to);
 
  private:
   // kChunkBytes, for one copy: a lease's or a region's Mover lives for days.

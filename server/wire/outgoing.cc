@@ -66,15 +66,17 @@ bool Outgoing::Next(Mover& mover, v1::Chunk& chunk) {
 
   chunk.set_tensor(piece.source->first);
   chunk.set_offset(piece.offset);
-  const char* from = static_cast<const char*>(source.tensor.data) + piece.offset;
   if (region_) {
     v1::Chunk::Shared& shared = *chunk.mutable_shared();
     shared.set_region(region_->id);
     shared.set_offset(source.region_offset + piece.offset);
     shared.set_bytes(piece.bytes);
-    mover.Copy(region_->At(shared), from, piece.bytes);
+    // A gradient may have been computed there.
+    if (source.tensor.data != region_->data() + source.region_offset) {
+      LoadBytes(mover.backend(), source.tensor, piece.offset, region_->At(shared), piece.bytes);
+    }
   } else {
-    mover.Load(from, piece.bytes, *chunk.mutable_data());
+    mover.Load(source.tensor, piece.offset, piece.bytes, *chunk.mutable_data());
   }
   return true;
 }

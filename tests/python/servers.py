@@ -1,10 +1,14 @@
 """Runs the real `lossd` program for tests."""
 
+import os
 import re
 import signal
+import socket
 import subprocess
 import tempfile
 import time
+
+import torch
 
 from lossd._command import PROGRAM
 
@@ -15,6 +19,18 @@ def wait_until(condition, seconds=30):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.01)
     return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def devices(kind, ranks):
+    """A --device list. Ranks share the GPUs that there are."""
+    if kind == "cpu":
+        return ",".join(["cpu"] * ranks)
+    return ",".join(f"cuda:{rank % torch.cuda.device_count()}" for rank in range(ranks))
 
 
 def run_lossd(*arguments, **options):
@@ -29,7 +45,9 @@ class Server:
         command = [PROGRAM, "serve", "--device", device, "--listen", listen, *flags]
         if not any(str(flag).startswith("--metrics-listen") for flag in flags):
             command.append("--metrics-listen=off")
-        self.process = subprocess.Popen(command, stderr=self._log)
+        # Ranks that share the cores would spend them waiting for each other's threads.
+        threads = {"OMP_NUM_THREADS": "1"} if "," in device else {}
+        self.process = subprocess.Popen(command, stderr=self._log, env=os.environ | threads)
         self.address = wait_until(self._address, 120)
 
     def _address(self):

@@ -224,7 +224,7 @@ def test_targets_far_below_or_above_the_other_logits(lift, dtype, device):
     case = case.changed(ids=ids, bias=bias).to(device, DTYPES[dtype])
     if lift > 0 and dtype == "fp16":
         case = case.changed(bias=case.inputs["bias"] * 0.6)  # fp16 itself ends at 6e-8
-    for run in each_plan(case, max_rows=300, max_columns=256):
+    for run in each_plan(case, max_rows=300, max_columns=128):
         case.check(run)
 
 
@@ -324,3 +324,17 @@ def test_a_banned_target_has_a_log_probability_of_minus_infinity(device):
     assert entropy.isfinite().all()
     logits, target = torch.tensor([[-math.inf, 0]], device=device), torch.tensor([0], device=device)
     assert lossd.torch.CrossEntropyLoss()(logits, target) == math.inf
+
+
+@pytest.mark.parametrize("max_rows", [1, 4, 7, 40])
+def test_any_rows_may_lack_a_gradient(max_rows, device):
+    """The first rows are multiplied before their seeds are known, and gaps are closed around them."""
+    case = plain_logprobs().to(device, torch.float32)
+    generator = torch.Generator().manual_seed(max_rows)
+    rows = torch.arange(36).view(4, 9)
+    patterns = [rows < 3, rows >= 3, rows < 14, rows >= 14, rows == 35]
+    patterns += [torch.rand(4, 9, generator=generator) < share for share in (0.2, 0.5, 0.9) * 3]
+    for live in patterns:
+        each = dataclasses.replace(case, upstream=[case.upstream[0] * live.to(device)])
+        with lossd.torch.execution(plan="keep", max_rows=max_rows):
+            assert not each.check().gradients["hidden"][~live].any()

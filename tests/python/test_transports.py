@@ -202,27 +202,6 @@ def test_lanes_that_reach_another_replica_fall_back_to_one_connection(shared_ser
             plain_logprobs(0, WIDE).check()
 
 
-@pytest.fixture
-def other_host():
-    """A command prefix that runs in a network namespace, and this host's address from there."""
-    name, near, far = (f"{kind}{os.getpid()}" for kind in ("lossd", "ln", "lf"))
-    net = f"10.213.{os.getpid() % 250}"
-    steps = (
-        f"ip netns add {name}",
-        f"ip link add {near} type veth peer name {far} netns {name}",
-        f"ip addr add {net}.1/30 dev {near}",
-        f"ip link set {near} up",
-        f"ip -n {name} addr add {net}.2/30 dev {far}",
-        f"ip -n {name} link set {far} up",
-    )
-    try:
-        if subprocess.run(" && ".join(steps), shell=True, capture_output=True).returncode:
-            pytest.skip("needs iproute2 and the right to make network namespaces")
-        yield ["ip", "netns", "exec", name], f"{net}.1"
-    finally:
-        subprocess.run(f"ip netns delete {name}", shell=True, capture_output=True)
-
-
 def test_another_host_gets_no_shared_memory(other_host):
     program = """if True:
         import lossd, pytest, draws

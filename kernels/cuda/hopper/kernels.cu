@@ -6,6 +6,7 @@
 #include "kernels/cuda/hopper/epilogues.cuh"
 #include "kernels/cuda/hopper/product.cuh"
 #include "kernels/cuda/hopper/shifts.cuh"
+#include "kernels/peers.h"
 
 namespace lossd::cuda::hopper {
 namespace {
@@ -74,14 +75,20 @@ class HopperKernels : public FusedKernels {
   }
 
   void Score(const Matrix& hidden, const Matrix& weight, const LogitOptions& options,
-             const int32_t* targets, RowStats* stats, const Matrix& kept) override {
+             const int32_t* targets, RowStats* stats, const Matrix& kept, Peers* peers) override {
     Schedule schedule = ScheduleOf(hidden, weight, kMaxRuns);
     const Maps maps = MapsOf(hidden, weight, kept);
     const int rows = hidden.rows;
     const int cols = weight.rows;
     const DeviceArray<Partial> partials(backend_, hidden.rows * schedule.runs);
     const auto finish = [&](const Redo& redo) {
-      LaunchOnRows(FinishRows, rows, partials.data(), rows, schedule.runs, stats, redo);
+      const Parts runs{partials.data(), schedule.runs, schedule.runs, 1};
+      if (peers == nullptr) return LaunchOnRows(FinishRows, rows, runs, rows, stats, redo);
+      const DeviceArray<Partial> own(backend_, rows);
+      LaunchOnRows(MergeRuns, rows, runs, rows, options.first_token, own.data());
+      const Buffer all = peers->Gather(backend_, own.buffer(), hidden.rows * sizeof(Partial));
+      const Parts ranks{static_cast<const Partial*>(all->data()), peers->count(), 1, rows};
+      LaunchOnRows(FinishRows, rows, ranks, rows, stats, redo);
     };
     if (!kept) {
       Launch(maps, schedule,
@@ -97,6 +104,12 @@ class HopperKernels : public FusedKernels {
     const ScoreEpilogue<true> epilogue{rows,    cols,          schedule.runs,  options,
                                        targets, shifts.data(), partials.data()};
     LaunchOnRows(ShiftToTargets, rows, hidden, weight, options, targets, shifts.data());
+    if (peers != nullptr) {
+      const Buffer all = peers->Gather(backend_, shifts.buffer(), hidden.rows * sizeof(float));
+      backend_.SumRows({{all->data(), DType::kF32, peers->count(), rows, rows},
+                        peers->count(),
+                        {shifts.data(), DType::kF32, 1, rows, rows}});
+    }
     Launch(maps, schedule, epilogue);
     finish(redo);
     // The list is nearly always empty, and an idle launch costs less than asking.

@@ -24,6 +24,10 @@ __global__ void __launch_bounds__(kRowsPerBlock* kWarp)
   const int64_t row = RowOfWarp();
   if (row >= hidden.rows) return;
   const int32_t target = targets[row];
+  if (target < 0) {
+    if (Lane() == 0) shifts[row] = 0;  // Another rank's is added to it.
+    return;
+  }
   const auto* x = static_cast<const uint4*>(hidden[row].data);
   const auto* w = static_cast<const uint4*>(weight[target].data);
   float dot = 0;
@@ -49,13 +53,38 @@ struct Redo {
   int32_t* bands;   // Schedule::chosen, zeros at first
 };
 
+// Sums over parts of each row: a product's runs, or ranks.
+struct Parts {
+  const Partial* partials;
+  int count;
+  int64_t row_stride;
+  int64_t part_stride;
+
+  __device__ __forceinline__ Partial Merge(int64_t row) const {
+    Partial all;
+    for (int part = Lane(); part < count; part += kWarp) {
+      all.Merge(partials[row * row_stride + part * part_stride]);
+    }
+    MergeLanes(all);
+    return all;
+  }
+};
+
+// A rank's sums, for the others.
 __global__ void __launch_bounds__(kRowsPerBlock* kWarp)
-    FinishRows(const Partial* partials, int rows, int runs, RowStats* stats, Redo redo) {
+    MergeRuns(Parts runs, int rows, int first_token, Partial* out) {
   const int64_t row = RowOfWarp();
   if (row >= rows) return;
-  Partial all;
-  for (int run = Lane(); run < runs; run += kWarp) all.Merge(partials[row * runs + run]);
-  MergeLanes(all);
+  Partial own = runs.Merge(row);
+  if (own.argmax != kNoColumn) own.argmax += first_token;
+  if (Lane() == 0) out[row] = own;
+}
+
+__global__ void __launch_bounds__(kRowsPerBlock* kWarp)
+    FinishRows(Parts parts, int rows, RowStats* stats, Redo redo) {
+  const int64_t row = RowOfWarp();
+  if (row >= rows) return;
+  const Partial all = parts.Merge(row);
   if (Lane() != 0) return;
   RowStats result = Finish(all);
   if (redo.shifts != nullptr) {

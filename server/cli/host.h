@@ -1,0 +1,53 @@
+// This host's part in a sharded server.
+#pragma once
+
+#include <mutex>
+#include <optional>
+
+#include "server/shard/leader.h"
+#include "server/shard/processes.h"
+
+namespace lossd {
+
+struct GroupFlags {
+  std::optional<int> rank;
+  std::optional<int> world_size;
+  std::string rendezvous;
+  std::string secret_file;
+  double join_seconds = shard::Options().join_seconds;
+  double timeout_seconds = shard::Options().timeout_seconds;
+};
+
+// Reads one device, or several with commas between them.
+std::vector<Device> ParseDevices(const std::string& text);
+
+inline bool Shards(const GroupFlags& flags, const std::vector<Device>& devices) {
+  return devices.size() > 1 || flags.rank || flags.world_size || !flags.rendezvous.empty();
+}
+
+// Starts a process for each device but the first. If a rank is lost, it ends them all, and this
+// one.
+class Host {
+ public:
+  // `passed_on` are flags for those processes. SIGINT and SIGTERM must be blocked.
+  Host(const GroupFlags& flags, const std::vector<Device>& devices,
+       const std::vector<std::string>& passed_on);
+
+  bool leads() const { return options_.rank == 0; }
+  // Returns once the group has formed.
+  shard::Leader& Lead();
+  [[noreturn]] void Follow(double drain_seconds);
+
+  // Dismisses the group if the status is 0. Skips destructors, which could wait for a lost rank.
+  [[noreturn]] void Exit(int status);
+
+ private:
+  shard::Options options_;
+  shard::Link listener_;
+  shard::Processes processes_;
+  std::optional<shard::Leader> leader_;
+  std::atomic<bool> lost_ = false;
+  std::mutex exiting_;
+};
+
+}  // namespace lossd

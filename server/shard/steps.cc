@@ -1,0 +1,104 @@
+#include "server/shard/steps.h"
+
+#include <algorithm>
+
+#include "kernels/arrays.h"
+#include "server/shard/slices.h"
+
+namespace lossd::shard {
+namespace {
+
+// The first rows are scored while later pieces arrive.
+constexpr int64_t kPieceBytes = 32 << 20;
+
+// The broadcast of a call's tensors.
+class Arrivals {
+ public:
+  Arrivals(Group& group, Backend& backend, const TensorMap& tensors) : backend_(backend) {
+    std::vector<std::pair<std::string, Tensor>> all;
+    for (const auto& [name, tensor] : tensors) {
+      if (!tensor.slice) all.emplace_back(name, OnDevice(backend, tensor));
+      if (tensor.head && tensor.head->bias) all.emplace_back(name, *tensor.head->bias);
+    }
+    std::stable_sort(all.begin(), all.end(), [](const auto& a, const auto& b) {
+      return a.second.bytes() < b.second.bytes();
+    });
+    group.Meet("broadcast");
+    for (int64_t at = 0; !all.empty() && at < all.back().second.bytes(); at += kPieceBytes) {
+      for (const auto& [name, tensor] : all) {
+        const int64_t bytes = std::min(kPieceBytes, tensor.bytes() - at);
+        if (bytes <= 0) continue;
+        pieces_[name].push_back(
+            group.Broadcast(backend, tensor.owner, BytesOf(tensor).subspan(at, bytes)));
+      }
+    }
+  }
+
+  void Await(const std::string& name, int64_t bytes) const {
+    const auto found = pieces_.find(name);
+    if (found == pieces_.end() || bytes == 0) return;
+    const int64_t needed = std::min(CeilDiv(bytes, kPieceBytes), std::ssize(found->second));
+    backend_.After(*found->second[needed - 1]);
+  }
+
+ private:
+  Backend& backend_;
+  std::map<std::string, std::vector<std::shared_ptr<const Marker>>> pieces_;
+};
+
+// Distillation compares two models column by column, and the teacher's vocabulary may be padded.
+void AlignTeacher(Group& group, Backend& backend, TensorMap& inputs) {
+  const auto student = inputs.find("student_weight");
+  const auto teacher = inputs.find("teacher_weight");
+  if (student == inputs.end() || teacher == inputs.end()) return;
+  if (!student->second.slice || !teacher->second.slice) return;
+  if (teacher->second.rows() <= student->second.rows()) return;
+  teacher->second = CutLike(group, backend, teacher->second, student->second.rows());
+}
+
+Context Sharded(Context context, Group& group) {
+  context.await = nullptr;
+  context.piecewise = false;
+  context.ranks = &group;
+  return context;
+}
+
+class RankStep : public Step {
+ public:
+  RankStep(Group& group, std::shared_ptr<Step> step, TensorMap inputs)
+      : group_(group), step_(std::move(step)), inputs_(std::move(inputs)) {}
+
+  std::vector<std::string> Needs() const override { return {}; }
+
+  Gradients Backward(const TensorMap& /*inputs*/, const TensorMap& upstream,
+                     const Context& context) override {
+    const std::unique_ptr<Backend> backend = OpenBackend(context.placement);
+    const Arrivals arrivals(group_, *backend, upstream);
+    group_.Join(*backend);
+    return step_->Backward(inputs_, upstream, Sharded(context, group_));
+  }
+
+ private:
+  Group& group_;
+  std::shared_ptr<Step> step_;
+  TensorMap inputs_;
+};
+
+}  // namespace
+
+Result ForwardTogether(Group& group, Engine& engine, Request request, Context context) {
+  const std::unique_ptr<Backend> backend = OpenBackend(context.placement);
+  AlignTeacher(group, *backend, request.inputs);
+  const Arrivals arrivals(group, *backend, request.inputs);
+  context = Sharded(std::move(context), group);
+  if (group.rank() > 0)
+    context.await = [&](const std::string& name, int64_t bytes) { arrivals.Await(name, bytes); };
+  Result result = engine.Forward(request, context);
+  group.Join(*backend);
+  if (result.step) {
+    result.step = std::make_shared<RankStep>(group, result.step, std::move(request.inputs));
+  }
+  return result;
+}
+
+}  // namespace lossd::shard

@@ -1,0 +1,148 @@
+// Three ranks as threads of this process, one of which runs short of memory.
+
+#include <spdlog/spdlog.h>
+
+#include "client/cpp/calls.h"
+#include "server/engine/accumulator.h"
+#include "server/shard/follower.h"
+#include "server/shard/leader.h"
+#include "server/shard/slices.h"
+#include "tests/cpp/helpers.h"
+
+namespace lossd::shard {
+namespace {
+
+// Fails one allocation, or all from one on, and counts the blocks that are alive.
+class ShortAllocator : public Allocator {
+ public:
+  Buffer Allocate(int64_t bytes) override {
+    const int64_t left = allowed.fetch_sub(1);
+    if (left == 0 || (left < 0 && lasting)) throw OutOfMemory("out of memory");
+    const Buffer block = AllocateOnHost(bytes);
+    ++alive;
+    return {block.get(), [this, block](Block* /*block*/) { --alive; }};
+  }
+
+  std::atomic<int64_t> allowed = INT64_MAX;
+  std::atomic<bool> lasting = false;
+  std::atomic<int> alive = 0;
+};
+
+class ShardTest : public testing::TestWithParam<v1::Execution::Plan> {
+ protected:
+  static constexpr int kRanks = 3;
+
+  void SetUp() override {
+    spdlog::set_level(spdlog::level::off);
+    const Link listener = Link::Listen("127.0.0.1:0");
+    Options options{.size = kRanks, .rendezvous = listener.address(), .secret = "secret"};
+    options.on_lost = [this] { ++losses_; };
+    for (options.rank = 1; options.rank < kRanks; ++options.rank) {
+      options.allocator = &allocators_[options.rank];
+      followers_.emplace_back(Follow, options);
+    }
+    options.rank = 0;
+    leader_.emplace(listener, options);
+    request_.execution.set_plan(GetParam());
+    request_.execution.set_max_rows(3);
+  }
+
+  void TearDown() override {
+    leader_->watch().Dismiss();
+    followers_.clear();
+    EXPECT_EQ(losses_, 0);
+  }
+
+  // The sum of two steps' weight gradients, then the hidden gradient.
+  std::vector<double> Gradients(bool sharded) {
+    const Context context{{.allocator = sharded ? allocators_.data() : nullptr}};
+    const std::unique_ptr<Backend> backend = OpenBackend(context.placement);
+    Request request = request_;
+    if (const Tensor whole = request.inputs["lin_weight"]; sharded) {
+      const Tensor& weight = request.inputs["lin_weight"] = leader_->Place(*backend, "w", whole);
+      StoreBytes(*backend, weight, 0, whole.data, whole.bytes());
+    }
+    const auto step = [&] {
+      const Result result = leader_->Forward(engine_, request, context);
+      return result.step->Backward(request.inputs, {{"loss", Scalar(1)}}, context).tensors;
+    };
+    Accumulator sum;
+    sum.Add(*backend, step().at("lin_weight"));
+    const TensorMap last = step();
+    std::vector<double> all =
+        Convert<double>(OnHost(*backend, sum.Total(*backend, last.at("lin_weight"), DType::kF32)));
+    const std::vector<double> hidden = Convert<double>(last.at("_input"));
+    all.insert(all.end(), hidden.begin(), hidden.end());
+    return all;
+  }
+
+  Request request_ = calls::LinearCrossEntropy(
+      {}, {Random(DType::kF32, {5, 8}, 1), Random(DType::kF32, {11, 8}, 2)},
+      Numbers(DType::kI64, {5}, {7, -100, 0, 10, 4}));
+  std::array<ShortAllocator, kRanks> allocators_;
+  std::atomic<int> losses_ = 0;
+  Engine engine_{64 << 20};
+  std::optional<Leader> leader_;
+  std::vector<std::jthread> followers_;
+};
+
+TEST_P(ShardTest, AShortageOnOneRankIsSurvivedOrFailsThatCall) {
+  const auto right = testing::Pointwise(testing::DoubleNear(1e-6), Gradients(false));
+  for (const auto& [rank, lasting] : {std::pair(0, true), {2, true}, {1, false}}) {
+    ShortAllocator& allocator = allocators_[rank];
+    allocator.lasting = lasting;
+    int failures = 0;
+    // Until a run no longer reaches the allocation that would fail.
+    for (int allowed = 0; allowed == 0 || allocator.allowed < 0; ++allowed) {
+      allocator.allowed = allowed;
+      try {
+        ASSERT_THAT(Gradients(true), right) << "rank " << rank << " after " << allowed;
+      } catch (const Error& error) {
+        ASSERT_EQ(error.code(), Code::kResourceExhausted) << error.what();
+        ++failures;
+      }
+    }
+    EXPECT_GT(failures, lasting ? 10 : 0);
+    allocator.allowed = INT64_MAX;
+  }
+  EXPECT_THAT(Gradients(true), right);
+  const auto deadline = In(30);
+  for (const ShortAllocator& allocator : allocators_) {
+    while (allocator.alive > 0 && Clock::now() < deadline) std::this_thread::yield();
+    EXPECT_EQ(allocator.alive, 0);
+  }
+}
+
+TEST_P(ShardTest, ACancelledCallLeavesTheGroupInStep) {
+  const std::unique_ptr<Backend> backend = OpenBackend({});
+  Request request = request_;
+  const Tensor whole = request.inputs["lin_weight"];
+  request.inputs["lin_weight"] = leader_->Place(*backend, "w", whole);
+  StoreBytes(*backend, request.inputs["lin_weight"], 0, whole.data, whole.bytes());
+  int polls = 0;
+  const Context context{.interrupted = [&] { return ++polls == 2; }};
+  EXPECT_THAT([&] { leader_->Forward(engine_, request, context); },
+              FailsWith(Code::kCancelled, ""));
+  EXPECT_THAT(Gradients(true), testing::Pointwise(testing::DoubleNear(1e-6), Gradients(false)));
+}
+
+INSTANTIATE_TEST_SUITE_P(Under, ShardTest,
+                         testing::Values(v1::Execution::KEEP, v1::Execution::ROW_CHUNKS,
+                                         v1::Execution::RECOMPUTE));
+
+TEST(SliceTest, SlicesTileTheRowsAndTheFirstIsLargest) {
+  for (int ranks = 1; ranks < 9; ++ranks) {
+    for (int64_t rows = ranks; rows < 40; ++rows) {
+      int64_t end = 0;
+      for (int rank = 0; rank < ranks; ++rank) {
+        const Slice slice = SliceOf(rows, rank, ranks);
+        EXPECT_EQ(slice.first, std::exchange(end, slice.end()));
+        EXPECT_THAT(SliceOf(rows, 0, ranks).rows - slice.rows, testing::AnyOf(0, 1));
+      }
+      EXPECT_EQ(end, rows);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace lossd::shard
