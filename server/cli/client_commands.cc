@@ -96,8 +96,8 @@ void AddHeads(CLI::App& app) {
 void AddClientCommands(CLI::App& app, int& status) {
   CLI::App* show = app.add_subcommand("status", "Show what a server runs on and holds");
   const auto target = AddTarget(*show, "address");
-  // A flag, so that it never takes the address for its value.
-  const auto seconds = std::make_shared<double>(1);
+  // A flag, so that it never takes the address for its value. Text, as a flag's number is whole.
+  const auto seconds = std::make_shared<std::string>();
   const CLI::Option* watch =
       show->add_flag("--watch{1}", *seconds, "Redraw every second, or --watch=SECONDS")
           ->check(CLI::PositiveNumber);
@@ -105,7 +105,7 @@ void AddClientCommands(CLI::App& app, int& status) {
     status = ShowStatus(
         SplitAddresses(target->address),
         [&](const std::string& address) { return Client::StatusOf(address, target->options); },
-        watch->count() > 0 ? std::optional(*seconds) : std::nullopt);
+        watch->count() > 0 ? std::optional(std::stod(*seconds)) : std::nullopt);
   });
   AddHeads(app);
 }

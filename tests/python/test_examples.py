@@ -15,7 +15,7 @@ import transformers
 
 import lossd
 import tiny
-from servers import Server
+from servers import Server, run_lossd
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -115,3 +115,10 @@ def test_the_reference_has_every_public_name():
     for module in (lossd, lossd.torch, lossd.hf, lossd.trl):
         names += module.__all__
     assert [name for name in names if not re.search(rf"[`.\n]{name}[`(]", page)] == []
+
+
+@pytest.mark.parametrize("command", ["serve", "status", "heads put"])
+def test_the_manual_has_every_flag(command):
+    flags = set(re.findall(r"--[a-z-]+", run_lossd(*command.split(), "--help").stdout))
+    page = (ROOT / "docs/server.md").read_text()
+    assert flags - set(re.findall(r"--[a-z-]+", page)) == {"--help"}

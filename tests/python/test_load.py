@@ -182,7 +182,7 @@ def test_a_wrong_reply_ends_in_status_2(server, method, flags, message):
 
 
 def test_failed_requests_are_counted_by_status_and_logged():
-    with Watched("--workspace", "1KiB") as server:
+    with Watched("--workspace", "1") as server:
         result = load(1, address=server.address, run="starved", duration=0.01)
         count = result["requests"]
         wait_until(lambda: server.log().count("Forward failed") == count)

@@ -39,7 +39,9 @@ def run(server, request):
 
 
 def test_grpo_gives_every_policy_series(server, run):
-    case = plain_grpo()
+    case = plain_grpo(sizes=Sizes(4, 30, 24, 131)).changed(
+        advantages=torch.tensor([1, -1, -2, -0.5])
+    )
     loss, kl, clip_ratio = case.run().outputs
     given = case.inputs
     live = given["attention_mask"] != 0
@@ -108,7 +110,7 @@ def test_every_loss_gives_its_loss_as_a_mean(server, run, name, seed):
 
 def test_preferences_are_averaged_over_pairs(server, run):
     margins = []
-    for seed, sizes in enumerate([Sizes(2, 40, 24, 131), Sizes(12, 3, 24, 131)]):
+    for seed, sizes in ((0, Sizes(2, 40, 24, 131)), (2, Sizes(12, 3, 24, 131))):
         *_, chosen, rejected = draw("FusedLinearCPOLoss", seed, sizes).run().outputs
         margins.append(chosen - rejected)
     margins = torch.cat(margins)
@@ -245,7 +247,7 @@ def test_json_logs_have_one_line_for_a_slow_call():
 def test_status_watch_shows_runs_and_rates_and_outlasts_the_server(tmp_path):
     pages = tmp_path / "pages"
     with Watched() as server, pages.open("w") as file:
-        command = [PROGRAM, "status", server.address, "--watch", "0.05"]
+        command = [PROGRAM, "status", server.address, "--watch=0.05"]
         watch = subprocess.Popen(command, stdout=file)
         try:
             with lossd.connect(server.address, run="night") as client:
