@@ -14,8 +14,8 @@ from servers import wait_until
 CASES = [
     *("class-ddp", "class-root"),
     *("hf-ddp", "hf-root", "hf-alone", "hf-with_norm"),
-    *("trl-ddp", "trl-root", "trl-alone"),
-    *("verl-ddp", "verl-root", "verl-alone"),
+    *("trl-ddp", "trl-root", "trl-alone", "trl-with_norm"),
+    *("verl-ddp", "verl-root", "verl-alone", "verl-with_norm"),
 ]
 
 

@@ -57,13 +57,15 @@ def test_trl_grpo(execute, tmp_path, monkeypatch, shared_server):
 def test_distil(preloaded, execute, tmp_path, monkeypatch):
     student = saved(tmp_path / "student")
     teacher = saved(tmp_path / "teacher", seed=1, hidden_size=96)
+    texts = runpy.run_path(str(ROOT / "examples/distil.py"))["TEXTS"]
+    tokenizer = tiny.tokenizer(sorted(set(" ".join(texts).split())))
+    tokenizer.save_pretrained(student)
     with Server(*["--head", f"teacher={teacher}"] * preloaded) as server:
         monkeypatch.setenv("LOSSD_ADDRESS", server.address)
         output = execute("examples/distil.py", "--teacher", teacher, "--student", student)
     losses = [float(value) for value in re.findall(r"KL from the teacher (\S+)", output)]
 
-    texts = runpy.run_path(str(ROOT / "examples/distil.py"))["TEXTS"]
-    batch = tiny.tokenizer()(list(texts), padding=True, return_tensors="pt")
+    batch = tokenizer(list(texts), padding=True, return_tensors="pt")
     q, p = (
         transformers.AutoModelForCausalLM.from_pretrained(folder)(**batch).logits.log_softmax(-1)
         for folder in (student, teacher)

@@ -52,8 +52,8 @@ def qwen2_5_vl():
     return sharpened(transformers.Qwen2_5_VLForConditionalGeneration(config))
 
 
-def tokenizer():
-    words = ["<pad>", "<eos>", *(f"w{i}" for i in range(2, V))]
+def tokenizer(known=()):
+    words = ["<pad>", "<eos>", *known, *(f"w{i}" for i in range(2 + len(known), V))]
     core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<pad>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(
