@@ -1,7 +1,9 @@
 """The files of deploy/, each under its own tool. No container or cluster is started."""
 
+import contextlib
 import re
 import shutil
+import socket
 import subprocess
 from pathlib import Path
 
@@ -9,8 +11,9 @@ import pytest
 import yaml
 
 import lossd
+from draws import plain_grpo
 from lossd._command import PROGRAM
-from servers import run_lossd
+from servers import run_lossd, wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
 DEPLOY = ROOT / "deploy"
@@ -20,6 +23,7 @@ EVERYTHING = (
     "heads.claim=models,heads.paths.teacher=/models/teacher,drainSeconds=100,"
     "monitoring.serviceMonitor=true,monitoring.alerts=true,monitoring.dashboards=true"
 )
+GROUP = "shards.hosts=3,shards.devices=2,shards.secret=group"
 
 
 def tool(name, *arguments, check=True):
@@ -53,6 +57,11 @@ def rendered(helm, values):
     return {document["kind"]: document for document in documents}
 
 
+def stateful_sets(helm, values):
+    documents = yaml.safe_load_all(helm("template", "train", values=values).stdout)
+    return [document["spec"] for document in documents if document["kind"] == "StatefulSet"]
+
+
 def test_the_alert_rules_pass_their_unit_tests():
     tool("promtool", "check", "config", DEPLOY / "prometheus/prometheus.yaml")
     tool("promtool", "test", "rules", DEPLOY / "prometheus/alerts_test.yaml")
@@ -78,17 +87,66 @@ def test_systemd_accepts_the_unit(tmp_path):
     assert "lossd.service" not in result.stderr  # an unknown key is only a warning
 
 
-@pytest.mark.parametrize("values", ["auth.insecure=true,gpu.enabled=false", EVERYTHING])
+@pytest.mark.parametrize("values", ["auth.insecure=true,gpu.enabled=false", EVERYTHING, f"{EVERYTHING},{GROUP}"])
 def test_the_chart_lints_and_passes_real_flags(helm, values):
     helm("lint", "--strict", values=values)
-    pod = rendered(helm, values)["StatefulSet"]["spec"]["template"]["spec"]
-    (container,) = pod["containers"]
-    assert container["image"] == f"lossd:{lossd.__version__}"
-    assert_flags_exist(container["args"])
-    mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
-    assert set(mounts) == {volume["name"] for volume in pod["volumes"]}
-    for path in re.findall(r"=(/\S+)", " ".join(container["args"])):
-        assert str(Path(path).parent) in mounts.values()
+    for hosts in stateful_sets(helm, values):
+        pod = hosts["template"]["spec"]
+        (container,) = pod["containers"]
+        assert container["image"] == f"lossd:{lossd.__version__}"
+        assert_flags_exist(container["args"])
+        mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
+        assert set(mounts) == {volume["name"] for volume in pod["volumes"]}
+        for path in re.findall(r"=(/\S+)", " ".join(container["args"])):
+            assert str(Path(path).parent) in mounts.values()
+
+
+def test_only_the_first_host_of_a_group_is_served_and_has_the_clients_secrets(helm):
+    values = f"{EVERYTHING},{GROUP}"
+    service, sets = rendered(helm, values)["Service"]["spec"], stateful_sets(helm, values)
+    assert service["publishNotReadyAddresses"]
+    assert [hosts["replicas"] for hosts in sets] == [2, 2, 2]
+    for index, hosts in enumerate(sets):
+        (container,) = hosts["template"]["spec"]["containers"]
+        wanted = {"--device=cuda:0,cuda:1", "--world-size=6", f"--rank={2 * index}"}
+        assert wanted <= set(container["args"])
+        assert container["resources"]["limits"] == {"nvidia.com/gpu": 2}
+        mounts = {mount["mountPath"] for mount in container["volumeMounts"]}
+        assert {"/dev/shm", "/secrets/group"} <= mounts
+        labels = hosts["template"]["metadata"]["labels"].items()
+        chosen = [other["selector"]["matchLabels"].items() <= labels for other in sets]
+        assert chosen == [other is hosts for other in sets]
+        first = service["selector"].items() <= labels, "/secrets/token" in mounts
+        assert (*first, "livenessProbe" in container) == (index == 0,) * 3
+
+
+def test_the_commands_of_a_groups_pods_make_one_server(helm, tmp_path):
+    """On this host, with the addresses and the secret that a cluster would give them."""
+    values = "auth.insecure=true,gpu.enabled=false,shards.hosts=2,shards.secret=group"
+    (tmp_path / "secret").write_text("0123456789abcdef" * 4)
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        rendezvous = f"127.0.0.1:{spare.getsockname()[1]}"
+    local = {
+        "$(POD_IP):50052": rendezvous,
+        "train-lossd-$(REPLICA).train-lossd:50052": rendezvous,
+        "0.0.0.0:50051": f"unix:{tmp_path}/socket",
+        "0.0.0.0:9464": "off",
+        "/secrets/group": str(tmp_path),
+    }
+    with contextlib.ExitStack() as stack:
+        pods = []
+        for hosts in stateful_sets(helm, values):
+            words = hosts["template"]["spec"]["containers"][0]["args"]
+            for text, replacement in local.items():
+                words = [word.replace(text, replacement) for word in words]
+            pods.append(stack.enter_context(subprocess.Popen([PROGRAM, *words])))
+            stack.callback(pods[-1].kill)
+        wait_until(lambda: run_lossd("status", f"unix:{tmp_path}/socket").returncode == 0, 60)
+        with lossd.connect(f"unix:{tmp_path}/socket") as client:
+            assert len(client.status()["ranks"]) == 2
+            plain_grpo().check()
+        pods[0].terminate()
+        assert [pod.wait(60) for pod in pods] == [0, 0]
 
 
 def test_the_chart_asks_for_a_gpu_probes_and_time_to_drain(helm):
@@ -122,6 +180,7 @@ def test_the_chart_carries_the_alerts_and_dashboards(helm):
     [
         ("replicas=1", "auth: got nothing"),
         ("auth.clientCaSecret=ca", "auth.tlsSecret: got nothing"),
+        ("auth.insecure=true,shards.hosts=2", "shards.secret: got nothing"),
         ("auth.insecure=true,drainSecond=5", "drainSecond"),
     ],
 )

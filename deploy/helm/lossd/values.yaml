@@ -11,7 +11,16 @@ gpu:
   enabled: true
   resource: nvidia.com/gpu
 
-# The GPU is added to the limits.
+# Each server splits its heads by vocabulary over devices x hosts ranks.
+shards:
+  devices: 1  # GPUs in each pod
+  hosts: 1  # pods in each server
+  secret: ""  # required with several hosts: an existing Secret, whose key `secret` they share
+  joinSeconds: 300
+  rankTimeoutSeconds: 60
+  sharedMemory: 1Gi  # /dev/shm, for NCCL
+
+# Of each pod. The GPUs are added to the limits.
 resources:
   requests: {cpu: "4", memory: 8Gi}
 
@@ -30,7 +39,8 @@ workspace: ""  # such as 40GiB; half the GPU if empty
 drainSeconds: 30
 startupSeconds: 600  # for loading the heads
 logLevel: info
-extraArgs: []
+extraArgs: []  # for the first host, which serves
+extraEnv: []  # for every host: {name: NCCL_SOCKET_IFNAME, value: eth0}
 
 # The first two need the Prometheus Operator, and the third Grafana's dashboard sidecar.
 monitoring:

@@ -1,6 +1,6 @@
-{{/* Short enough for the suffixes that a StatefulSet adds to its pods' labels. */}}
+{{/* Short enough for the suffixes of a host, and those that a StatefulSet adds to its pods' labels. */}}
 {{- define "lossd.name" -}}
-{{- ternary .Release.Name (printf "%s-lossd" .Release.Name) (contains "lossd" .Release.Name) | trunc 52 | trimSuffix "-" -}}
+{{- ternary .Release.Name (printf "%s-lossd" .Release.Name) (contains "lossd" .Release.Name) | trunc 45 | trimSuffix "-" -}}
 {{- end }}
 
 {{- define "lossd.selector" -}}
@@ -12,6 +12,40 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{ include "lossd.selector" . }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{/* The flags of the server that only its first host takes. */}}
+{{- define "lossd.servingArgs" -}}
+{{- $auth := .Values.auth -}}
+- --listen=0.0.0.0:50051
+- --metrics-listen=0.0.0.0:9464
+- --drain-seconds={{ .Values.drainSeconds }}
+{{- if $auth.tokenSecret }}
+- --token-file=/secrets/token/token
+{{- end }}
+{{- if $auth.tlsSecret }}
+- --tls-cert=/secrets/tls/tls.crt
+- --tls-key=/secrets/tls/tls.key
+{{- end }}
+{{- if $auth.clientCaSecret }}
+- --tls-client-ca=/secrets/client-ca/ca.crt
+{{- end }}
+{{- if $auth.insecure }}
+- --insecure
+{{- end }}
+{{- range $name, $path := .Values.heads.paths }}
+- {{ printf "--head=%s=%s" $name $path | quote }}
+{{- end }}
+{{- range .Values.extraArgs }}
+- {{ . | quote }}
+{{- end }}
+{{- end }}
+
+{{/* Not `auto`: a pod that cannot reach its GPUs must fail, not go on with the CPU. */}}
+{{- define "lossd.devices" -}}
+{{- range $index := until (int .Values.shards.devices) }}
+{{- if $index }},{{ end }}{{ ternary (printf "cuda:%d" $index) "cpu" $.Values.gpu.enabled }}
+{{- end }}
 {{- end }}
 
 {{/* The kubelet's gRPC probe cannot speak TLS. */}}

@@ -6,7 +6,11 @@ metadata:
   labels: {{- include "lossd.labels" . | nindent 4 }}
 spec:
   clusterIP: None
-  selector: {{- include "lossd.selector" . | nindent 4 }}
+  # A server's other hosts must find the first, which is not ready until they have joined.
+  publishNotReadyAddresses: {{ gt (int .Values.shards.hosts) 1 }}
+  selector:
+    {{- include "lossd.selector" . | nindent 4 }}
+    app.kubernetes.io/component: host0
   ports:
     - {name: grpc, port: 50051, targetPort: grpc}
     - {name: metrics, port: 9464, targetPort: metrics}

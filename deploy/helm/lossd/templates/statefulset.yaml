@@ -1,29 +1,49 @@
+{{- /* One StatefulSet for each host of a server. Pod N of every one belongs to replica N. */}}
 {{- $auth := .Values.auth }}
+{{- $shards := .Values.shards }}
+{{- $name := include "lossd.name" . }}
+{{- $joins := gt (int $shards.hosts) 1 }}
+{{- $sharded := or $joins (gt (int $shards.devices) 1) }}
 {{- if not (or $auth.tokenSecret $auth.clientCaSecret $auth.insecure) }}
 {{- fail "auth: got nothing, want auth.tokenSecret, auth.clientCaSecret or auth.insecure=true" }}
 {{- end }}
 {{- if and $auth.clientCaSecret (not $auth.tlsSecret) }}
 {{- fail "auth.tlsSecret: got nothing, want one beside auth.clientCaSecret" }}
 {{- end }}
+{{- if and $joins (not $shards.secret) }}
+{{- fail "shards.secret: got nothing, want one for several hosts" }}
+{{- end }}
 {{- $resources := deepCopy .Values.resources }}
 {{- if .Values.gpu.enabled }}
-{{- $resources = mergeOverwrite $resources (dict "limits" (dict .Values.gpu.resource 1)) }}
+{{- $resources = mergeOverwrite $resources (dict "limits" (dict .Values.gpu.resource $shards.devices)) }}
 {{- end }}
-{{- $secrets := dict "token" $auth.tokenSecret "tls" $auth.tlsSecret "client-ca" $auth.clientCaSecret }}
+{{- range $host := until (int $shards.hosts) }}
+{{- with $ }}
+{{- $serves := eq $host 0 }}
+{{- $secrets := dict "group" (ternary $shards.secret "" $joins) }}
+{{- if $serves }}
+{{- $secrets = merge $secrets (dict "token" $auth.tokenSecret "tls" $auth.tlsSecret "client-ca" $auth.clientCaSecret) }}
+{{- end }}
+{{- $claim := ternary .Values.heads.claim "" $serves }}
+---
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
-  name: {{ include "lossd.name" . }}
+  name: {{ $name }}{{ if not $serves }}-host{{ $host }}{{ end }}
   labels: {{- include "lossd.labels" . | nindent 4 }}
 spec:
-  serviceName: {{ include "lossd.name" . }}
+  serviceName: {{ $name }}
   replicas: {{ .Values.replicas }}
   podManagementPolicy: Parallel
   selector:
-    matchLabels: {{- include "lossd.selector" . | nindent 6 }}
+    matchLabels:
+      {{- include "lossd.selector" . | nindent 6 }}
+      app.kubernetes.io/component: host{{ $host }}
   template:
     metadata:
-      labels: {{- include "lossd.labels" . | nindent 8 }}
+      labels:
+        {{- include "lossd.labels" . | nindent 8 }}
+        app.kubernetes.io/component: host{{ $host }}
       annotations: {{- toYaml .Values.podAnnotations | nindent 8 }}
     spec:
       terminationGracePeriodSeconds: {{ add .Values.drainSeconds 20 }}
@@ -47,49 +67,54 @@ spec:
         - name: lossd
           image: "{{ required "image.repository: got nothing, want where you pushed the image" .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
           imagePullPolicy: {{ .Values.image.pullPolicy }}
+          env:
+            {{- if and $joins $serves }}
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            {{- else if $joins }}
+            - name: REPLICA
+              valueFrom: {fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}}
+            {{- end }}
+            {{- with .Values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
           args:
             - serve
-            - --listen=0.0.0.0:50051
-            - --metrics-listen=0.0.0.0:9464
-            # Not `auto`: a pod that cannot reach its GPU must fail, not go on with the CPU.
-            - --device={{ ternary "cuda:0" "cpu" .Values.gpu.enabled }}
-            - --drain-seconds={{ .Values.drainSeconds }}
+            - --device={{ include "lossd.devices" . }}
             - --log-level={{ .Values.logLevel }}
             - --log-format=json
             {{- with .Values.workspace }}
             - {{ printf "--workspace=%s" . | quote }}
             {{- end }}
-            {{- if $auth.tokenSecret }}
-            - --token-file=/secrets/token/token
+            {{- if $sharded }}
+            - --join-seconds={{ $shards.joinSeconds }}
+            - --rank-timeout-seconds={{ $shards.rankTimeoutSeconds }}
             {{- end }}
-            {{- if $auth.tlsSecret }}
-            - --tls-cert=/secrets/tls/tls.crt
-            - --tls-key=/secrets/tls/tls.key
+            {{- if $joins }}
+            - --rendezvous={{ ternary "$(POD_IP)" (printf "%s-$(REPLICA).%s" $name $name) $serves }}:50052
+            - --world-size={{ mul $shards.hosts $shards.devices }}
+            - --rank={{ mul $host $shards.devices }}
+            - --group-secret-file=/secrets/group/secret
             {{- end }}
-            {{- if $auth.clientCaSecret }}
-            - --tls-client-ca=/secrets/client-ca/ca.crt
-            {{- end }}
-            {{- if $auth.insecure }}
-            - --insecure
-            {{- end }}
-            {{- range $name, $path := .Values.heads.paths }}
-            - {{ printf "--head=%s=%s" $name $path | quote }}
-            {{- end }}
-            {{- range .Values.extraArgs }}
-            - {{ . | quote }}
-            {{- end }}
+            {{- if $serves }}
+            {{- include "lossd.servingArgs" . | nindent 12 }}
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: metrics, containerPort: 9464}
           startupProbe:
             {{- include "lossd.probe" . | nindent 12 }}
-            failureThreshold: {{ div .Values.startupSeconds 5 }}
+            failureThreshold: {{ div (add .Values.startupSeconds (ternary $shards.joinSeconds 0 $sharded)) 5 }}
           readinessProbe:
             {{- include "lossd.probe" . | nindent 12 }}
             failureThreshold: 2
           livenessProbe:
             {{- include "lossd.probe" . | nindent 12 }}
             failureThreshold: 12
+            {{- else }}
+          # No probes, as every rank exits once any is lost. This lets the first host drain.
+          lifecycle:
+            preStop: {exec: {command: [sleep, "{{ .Values.drainSeconds }}"]}}
+            {{- end }}
           resources: {{- toYaml $resources | nindent 12 }}
           securityContext:
             allowPrivilegeEscalation: false
@@ -97,23 +122,32 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
-            {{- range $name, $secret := $secrets }}
+            {{- if $sharded }}
+            - {name: shm, mountPath: /dev/shm}
+            {{- end }}
+            {{- range $volume, $secret := $secrets }}
             {{- if $secret }}
-            - {name: {{ $name }}, mountPath: /secrets/{{ $name }}, readOnly: true}
+            - {name: {{ $volume }}, mountPath: /secrets/{{ $volume }}, readOnly: true}
             {{- end }}
             {{- end }}
-            {{- if .Values.heads.claim }}
+            {{- if $claim }}
             - {name: models, mountPath: /models, readOnly: true}
             {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
-        {{- range $name, $secret := $secrets }}
+        {{- if $sharded }}
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: {{ $shards.sharedMemory | quote }}}
+        {{- end }}
+        {{- range $volume, $secret := $secrets }}
         {{- if $secret }}
-        - name: {{ $name }}
+        - name: {{ $volume }}
           secret: {secretName: {{ $secret | quote }}, defaultMode: 288}  # 0440
         {{- end }}
         {{- end }}
-        {{- with .Values.heads.claim }}
+        {{- with $claim }}
         - name: models
           persistentVolumeClaim: {claimName: {{ . | quote }}, readOnly: true}
         {{- end }}
+{{- end }}
+{{- end }}
