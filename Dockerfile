@@ -12,7 +12,9 @@ RUN python3 -m venv /venv \
  && /src/scripts/bundle /venv/bin/python /lossd.tar.xz \
  && mkdir /opt/lossd \
  && tar -C /opt/lossd --no-overwrite-dir -xf /lossd.tar.xz \
- && cp --dereference /usr/local/cuda/lib64/libcublasLt.so.13 /opt/lossd/lib/
+ && /venv/bin/pip install --no-deps --target /nccl nvidia-nccl-cu13==2.28.9 \
+ && cp --dereference /usr/local/cuda/lib64/libcublasLt.so.13 /nccl/nvidia/nccl/lib/libnccl.so.2 \
+      /opt/lossd/lib/
 
 FROM debian:12-slim
 # What scripts/bundle leaves to the host.

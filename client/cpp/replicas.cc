@@ -1,7 +1,9 @@
 #include "client/cpp/replicas.h"
 
 #include <algorithm>
+#include <charconv>
 #include <cstdlib>
+#include <cstring>
 
 #include "kernels/fail.h"
 
@@ -10,7 +12,9 @@ namespace {
 
 int RankOfEnvironment() {
   const char* text = std::getenv("RANK");
-  return text == nullptr ? 0 : std::max(std::atoi(text), 0);
+  int rank = 0;
+  if (text != nullptr) std::from_chars(text, text + std::strlen(text), rank);
+  return std::max(rank, 0);
 }
 
 // Ranks take the replicas in turn. Those that share one differ in their second choice, so that its

@@ -48,6 +48,8 @@ Session::Session(const std::string& addresses, ClientOptions options, const Cont
   const Seconds each(options_.connect_seconds + options_.call_seconds);
   connection_ = OpenAny({each * replicas_.InOrder().size(), context});
   replicas_.Prefer(connection_->address());
+  // Starting a GPU can take longer than connecting may.
+  connection_->regions().TransportFor(first_device_, PatienceFor(context));
 }
 
 std::shared_ptr<Connection> Session::OpenAny(const Patience& patience) {
@@ -56,7 +58,8 @@ std::shared_ptr<Connection> Session::OpenAny(const Patience& patience) {
     try {
       auto opened =
           Connection::Open(address, options_, patience.AtMost(Seconds(options_.connect_seconds)));
-      // Starting a GPU can take longer than connecting may.
+      if (!replicas_.several()) return opened;
+      // A replica that a forced transport cannot reach is of no use.
       opened->regions().TransportFor(first_device_,
                                      patience.AtMost(Seconds(options_.call_seconds)));
       return opened;

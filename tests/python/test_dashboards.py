@@ -144,7 +144,10 @@ def test_promtool_finds_nothing_in_the_metrics(stack):
 
 
 def test_the_manual_and_the_alerts_name_only_real_metrics_and_the_manual_all(stack):
-    families = set(re.findall(r"^# TYPE (lossd_\w+)", stack[0].scrape().text, re.MULTILINE))
+    with Watched(device="cpu,cpu") as sharded, lossd.connect(sharded.address):
+        plain_grpo().run()
+        text = stack[0].scrape().text + sharded.scrape().text
+    families = set(re.findall(r"^# TYPE (lossd_\w+)", text, re.MULTILINE))
     manual = (ROOT / "docs/metrics.md").read_text()
     listed = set(re.findall(r"`(lossd_[a-z_]+)`", manual))
     for quantity in re.findall(r"^\| `(lossd_\w+)` \| (?:yes|no) ", manual, re.MULTILINE):

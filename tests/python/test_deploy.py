@@ -87,7 +87,9 @@ def test_systemd_accepts_the_unit(tmp_path):
     assert "lossd.service" not in result.stderr  # an unknown key is only a warning
 
 
-@pytest.mark.parametrize("values", ["auth.insecure=true,gpu.enabled=false", EVERYTHING, f"{EVERYTHING},{GROUP}"])
+@pytest.mark.parametrize(
+    "values", ["auth.insecure=true,gpu.enabled=false", EVERYTHING, f"{EVERYTHING},{GROUP}"]
+)
 def test_the_chart_lints_and_passes_real_flags(helm, values):
     helm("lint", "--strict", values=values)
     for hosts in stateful_sets(helm, values):

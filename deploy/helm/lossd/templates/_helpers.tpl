@@ -19,7 +19,9 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- $auth := .Values.auth -}}
 - --listen=0.0.0.0:50051
 - --metrics-listen=0.0.0.0:9464
-- --drain-seconds={{ .Values.drainSeconds }}
+{{- with .Values.workspace }}
+- {{ printf "--workspace=%s" . | quote }}
+{{- end }}
 {{- if $auth.tokenSecret }}
 - --token-file=/secrets/token/token
 {{- end }}

@@ -83,9 +83,7 @@ spec:
             - --device={{ include "lossd.devices" . }}
             - --log-level={{ .Values.logLevel }}
             - --log-format=json
-            {{- with .Values.workspace }}
-            - {{ printf "--workspace=%s" . | quote }}
-            {{- end }}
+            - --drain-seconds={{ .Values.drainSeconds }}
             {{- if $sharded }}
             - --join-seconds={{ $shards.joinSeconds }}
             - --rank-timeout-seconds={{ $shards.rankTimeoutSeconds }}
@@ -98,6 +96,7 @@ spec:
             {{- end }}
             {{- if $serves }}
             {{- include "lossd.servingArgs" . | nindent 12 }}
+          # The other hosts need no probes, as every rank exits once any is lost.
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: metrics, containerPort: 9464}
@@ -110,10 +109,6 @@ spec:
           livenessProbe:
             {{- include "lossd.probe" . | nindent 12 }}
             failureThreshold: 12
-            {{- else }}
-          # No probes, as every rank exits once any is lost. This lets the first host drain.
-          lifecycle:
-            preStop: {exec: {command: [sleep, "{{ .Values.drainSeconds }}"]}}
             {{- end }}
           resources: {{- toYaml $resources | nindent 12 }}
           securityContext:
