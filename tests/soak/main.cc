@@ -132,6 +132,8 @@ struct Crew {
 
 int main(int argc, char** argv) {
   using namespace lossd::soak;  // NOLINT(google-build-using-namespace)
+  // Through stdio, the wait for an order would hold a lock that exit takes from glibc 2.38 on.
+  std::ios::sync_with_stdio(false);
   try {
     const uint64_t seed = argc > 1 ? std::strtoull(argv[1], nullptr, 10) : 0;
     FailingAllocator allocator(seed);

@@ -113,7 +113,9 @@ class Process:
     def stop(self, how: signal.Signals) -> None:
         self.require_alive()
         self.child.send_signal(how)
-        if self.child.wait(PATIENCE) != (0 if how == signal.SIGTERM else -how):
+        status = self.child.wait(PATIENCE)
+        forced = "cleaning up takes too long" in self.log.read_text(errors="replace")
+        if forced or status != (0 if how == signal.SIGTERM else -how):
             raise self._ended()
 
     def _ended(self) -> SoakError:
