@@ -25,6 +25,14 @@ v1::Route Courier::Route(int64_t result_bytes) {
   return route;
 }
 
+void Courier::Stage() {
+  if (transport_ != Transport::kCudaIpc) return;
+  mapping_ = connection_.regions().Borrow(device_, outgoing_.region_bytes(), patience_);
+  if (!mapping_) return;
+  Begin();
+  for (v1::Chunk chunk; outgoing_.Next(mover_, chunk);) staged_.push_back(chunk);
+}
+
 void Courier::Begin() {
   if (!mapping_)
     mapping_ = connection_.regions().Borrow(device_, outgoing_.region_bytes(), patience_);

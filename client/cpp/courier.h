@@ -23,11 +23,19 @@ class Courier {
   // After Add. Results of about `result_bytes` get room in shared memory.
   v1::Route Route(int64_t result_bytes = 0);
 
+  // Over CUDA IPC, copies the tensors now, for a Send that is likely to follow.
+  void Stage();
+
   // Sends the chunks: through lanes if the server has named a `transfer`, else through `stream`.
   // False if that has ended.
   template <class Request, class Response>
   bool Send(Stream<Request, Response>& stream, uint64_t transfer) {
-    Begin();
+    if (staged_.empty()) Begin();
+    for (v1::Chunk& chunk : staged_) {
+      Request message;
+      *message.mutable_chunk() = std::move(chunk);
+      if (!stream.Write(message)) return false;
+    }
     if (transfer != 0) SendByLanes(transfer);
     for (Request message; transfer == 0 && outgoing_.Next(mover_, *message.mutable_chunk());) {
       if (!stream.Write(message)) return false;
@@ -89,6 +97,7 @@ class Courier {
   wire::Mover mover_;
   std::unique_ptr<Mapping> mapping_;
   wire::Outgoing outgoing_;
+  std::vector<v1::Chunk> staged_;
 };
 
 }  // namespace lossd

@@ -13,7 +13,11 @@ v1::Head Put(Pin& stream, Courier& courier, const Connection& connection, const 
   courier.Add("weight", weight, *begin.mutable_weight(), /*stream=*/true);
   *begin.mutable_route() = courier.Route();
   v1::PutHeadResponse response;
-  if (!stream.Write(first) || !stream.Read(response)) stream.Broken();
+  if (!stream.Write(first)) stream.Broken();
+  // The server rarely has a trained weight's next version, so it is copied while the server
+  // answers.
+  if (!begin.replaces().empty()) courier.Stage();
+  if (!stream.Read(response)) stream.Broken();
   if (!response.has_head() &&
       !(courier.Send(stream, response.transfer()) && stream.Read(response))) {
     stream.Broken();

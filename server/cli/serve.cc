@@ -20,8 +20,8 @@
 namespace lossd {
 namespace {
 
-// After the drain, for gRPC, which waits for its handlers without a limit.
-constexpr int kSecondsToExit = 10;
+// After the drain.
+constexpr int kSecondsToExit = 5;
 
 struct Flags {
   ServerOptions server;
@@ -133,6 +133,18 @@ void ApplyConfig(CLI::App& serve, const std::string& path) {
   }
 }
 
+// gRPC waits for its handlers without a limit, and they may wait for a GPU that others keep busy.
+// Every call has had its answer or its error by then, and the system frees what is left.
+void ExitAfter(double seconds, int status) {
+  std::thread([deadline = shard::In(seconds), status] {
+    std::this_thread::sleep_until(deadline);
+    constexpr std::string_view kNote = "lossd: cleaning up takes too long; exiting without it\n";
+    // The logger may have been destroyed.
+    [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, kNote.data(), kNote.size());
+    _exit(status);
+  }).detach();
+}
+
 int ServeUntilSignal(ServerOptions options, const sigset_t& signals) {
   std::atomic<bool> failed = false;
   options.on_fatal = [&] {
@@ -145,7 +157,7 @@ int ServeUntilSignal(ServerOptions options, const sigset_t& signals) {
     sigwait(&signals, &received);
     spdlog::log(failed ? spdlog::level::critical : spdlog::level::info,
                 failed ? "the device has failed; exiting" : "shutting down");
-    alarm(static_cast<unsigned>(std::min(options.drain_seconds, 1e9)) + kSecondsToExit);
+    ExitAfter(options.drain_seconds + kSecondsToExit, failed ? 1 : 0);
   }
   return failed ? 1 : 0;
 }

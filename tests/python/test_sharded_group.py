@@ -6,7 +6,7 @@ import re
 import signal
 import socket
 import subprocess
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -80,35 +80,37 @@ def logged(process, pattern):
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
 def test_a_rank_that_is_lost_in_mid_request(how, phase, device):
-    ranks = 3 if device == "cpu" else 2
+    ranks, timeout = (3, 2) if device == "cpu" else (2, 5)
     hidden = torch.randn(6000, 32, device=device, requires_grad=True)
     weight = torch.randn(6000, 32, device=device, requires_grad=True)
-    ids = torch.arange(6000, device=device)
-    flags = ("--rank-timeout-seconds=" + ("2" if device == "cpu" else "6"),)
-    with Server(*flags, device=devices(device, ranks)) as server:
+    with (
+        Server(f"--rank-timeout-seconds={timeout}", device=devices(device, ranks)) as server,
+        lossd.connect(server.address) as client,
+        ThreadPoolExecutor() as pool,
+    ):
         others = ranks_of(server.process)
-        client = lossd.connect(server.address)
 
-        def strike():
-            """Once the collectives of the phase have begun. Blocks of one row make it last."""
-            name = "all_gather" if phase == "forward" else "reduce"
-            wait_until(lambda: any(each["name"] == name for each in client.status()["collectives"]))
+        def strike(under_way):
+            wait_until(under_way)
             os.kill(others[-1], how)
             wait_until(lambda: not client.status()["ranks"][-1]["healthy"])
-            seen.append([rank["healthy"] for rank in client.status()["ranks"]])
+            return [rank["healthy"] for rank in client.status()["ranks"]]
 
-        seen, observer = [], threading.Thread(target=strike)
-        observer.start()
-        limits = {"max_rows": 1} if phase == "forward" else {"max_rows": 8, "max_columns": 8}
-        with (
-            client,
-            pytest.raises(lossd.Error) as failure,
-            lossd.torch.execution(plan="recompute", **limits),
-        ):
-            lossd.torch.logprobs(hidden, weight, ids).logp.sum().backward()
-        observer.join()
+        def score():
+            return lossd.torch.logprobs(hidden, weight, torch.arange(6000, device=device)).logp
+
+        if phase == "forward":
+            # Blocks of one row make it last, and it is among their collectives.
+            call = lossd.torch.execution(max_rows=1)(score)
+            health = pool.submit(strike, lambda: "all_gather" in str(client.status()))
+        else:
+            call = score().sum().backward
+            os.kill(others[-1], signal.SIGSTOP)
+            health = pool.submit(strike, lambda: client.status()["steps"] == 0)
+        with pytest.raises(lossd.Error) as failure:
+            call()
         assert failure.value.code == "unavailable"
-        assert seen == [[True] * (ranks - 1) + [False]]
+        assert health.result() == [True] * (ranks - 1) + [False]
         assert (hidden.grad, weight.grad) == (None, None)
         assert server.process.wait(30) == 1
         assert f"has lost rank {ranks - 1}" in server.log()
