@@ -9,4 +9,3 @@ add_executable(lossd-load main.cc)
 target_link_libraries(lossd-load PRIVATE lossd_load)
 # Beside the CUDA backend, which it loads from there.
 set_target_properties(lossd-load PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-install(TARGETS lossd-load RUNTIME DESTINATION lossd)
