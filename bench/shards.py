@@ -1,4 +1,4 @@
-"""What sharding costs, from one rank on one GPU. docs/sharding.md projects larger groups from it."""
+"""What sharding costs, from one rank on one GPU. docs/sharding.md projects larger groups."""
 
 from __future__ import annotations
 

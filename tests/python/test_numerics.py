@@ -328,7 +328,7 @@ def test_a_banned_target_has_a_log_probability_of_minus_infinity(device):
 
 @pytest.mark.parametrize("max_rows", [1, 4, 7, 40])
 def test_any_rows_may_lack_a_gradient(max_rows, device):
-    """The first rows are multiplied before their seeds are known, and gaps are closed around them."""
+    """The first rows are multiplied before their seeds are known, and gaps close around them."""
     case = plain_logprobs().to(device, torch.float32)
     generator = torch.Generator().manual_seed(max_rows)
     rows = torch.arange(36).view(4, 9)

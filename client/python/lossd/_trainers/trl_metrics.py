@@ -67,7 +67,9 @@ class StepMetrics:
         for name in _NAMES:
             self._values[name] += logged.get(name, [])[seen[name] :]
         if self._trainer.accelerator.sync_gradients:
-            means = {_NAMES[name]: statistics.fmean(v) for name, v in self._values.items() if v}
+            means: dict[str, Any] = {
+                _NAMES[name]: statistics.fmean(v) for name, v in self._values.items() if v
+            }
             client.report(tokens=int(self._tokens), loss=self._loss, **means)
             self._begin_step()
         return loss

@@ -91,7 +91,7 @@ class Sum:
         """During a backward pass: false under `autograd.grad`, or `inputs` without the weight."""
         node = torch.autograd.graph.get_gradient_edge(self.weight).node
         try:
-            return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+            return bool(torch._C._will_engine_execute_node(node))
         except RuntimeError:
             return False
 
