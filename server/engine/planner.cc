@@ -16,6 +16,8 @@ using v1::Execution;
 constexpr int64_t kTile = 256;
 // With this many rows, reading and writing an fp32 sum takes as long as the product added to it.
 constexpr int64_t kBalanceRows = 1024;
+// A product of this many rows takes twice the time per row of a large one.
+constexpr double kRidgeRows = 128;
 // Larger tiles are no faster, and would evict what other steps keep.
 constexpr int64_t kLargestTileBytes = int64_t{768} << 20;
 
@@ -55,6 +57,12 @@ std::optional<Plan> FitKept(const Problem& p, int64_t rows, int64_t room, bool f
   return plan;
 }
 
+// In products: each block of logits rereads the weights, and each chunk the fp32 weight gradient.
+double ChunkWaste(const Problem& p, const Plan& plan) {
+  const double rereading = kRidgeRows + (p.weight_gradient ? kBalanceRows / 2.0 : 0);
+  return p.costs.products * kRidgeRows / plan.score_rows + rereading / plan.chunk_rows;
+}
+
 std::optional<Plan> FitRowChunks(const Problem& p, int64_t workspace, bool forced,
                                  const Execution& limits) {
   const int64_t sums = (p.hidden_gradient ? p.rows : 0) * SumsPerRow(p) +
@@ -76,9 +84,15 @@ std::optional<Plan> FitRowChunks(const Problem& p, int64_t workspace, bool force
   // Short chunks spend more on rereading the fp32 weight gradient than recomputing would cost.
   const auto worthwhile =
       static_cast<int64_t>((p.weight_gradient ? kBalanceRows : kTile) / p.costs.products);
-  if (low < std::max(p.largest_group, forced ? 1 : std::min(p.rows, worthwhile))) return {};
-  const int64_t rows = p.largest_group > 1 ? low : EvenPart(p.rows, low);
-  std::optional<Plan> plan = FitKept(p, rows, room, true, limits);
+  const int64_t least = std::max(p.largest_group, forced ? 1 : std::min(p.rows, worthwhile));
+  // The longest chunk may leave room for only thin blocks of fp32 logits.
+  std::optional<Plan> plan;
+  for (int64_t most = low; most >= least; most = most * 7 / 8) {
+    const int64_t rows = p.largest_group > 1 ? most : EvenPart(p.rows, most);
+    const std::optional<Plan> next = FitKept(p, rows, room, true, limits);
+    if (!plan || (next && ChunkWaste(p, *next) < ChunkWaste(p, *plan))) plan = next;
+  }
+  if (!plan) return {};
   plan->kind = Execution::ROW_CHUNKS;
   plan->held_bytes = sums;
   plan->working_bytes = std::min(workspace, sums + plan->working_bytes);

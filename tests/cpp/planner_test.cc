@@ -48,6 +48,19 @@ TEST(PlannerTest, RecomputesWhatCannotBeChunked) {
               FailsWith(Code::kInvalidArgument, "got ROW_CHUNKS"));
 }
 
+TEST(PlannerTest, AChunkLeavesRoomForLargeBlocksOfLogits) {
+  Problem distil = Training(81'920);
+  distil.width = 2048;
+  distil.gradient_bytes /= 2;
+  distil.costs = {.score_per_row = 8 * distil.vocab, .best_rows = 2048, .products = 3};
+  const Plan plan = PlanStep(distil, 5120 * kMiB, {});
+  EXPECT_EQ(plan.kind, Execution::ROW_CHUNKS);
+  EXPECT_GE(plan.score_rows, 1536);
+  EXPECT_GE(plan.chunk_rows, 6144);
+  // The fused kernels need next to no room.
+  EXPECT_GE(PlanStep(Training(163'840), 5120 * kMiB, {}).chunk_rows, 10'000);
+}
+
 TEST(PlannerTest, SweepsTwiceOnlyWhenNeitherGradientFits) {
   EXPECT_FALSE(PlanSweep(Training(16'384), 512 * kMiB, {}).twice);
   EXPECT_TRUE(PlanSweep(Training(1'000'000), 512 * kMiB, {}).twice);
