@@ -2,6 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include <chrono>
 #include <cmath>
 
 #include "server/telemetry/codes.h"
@@ -77,7 +78,9 @@ void CallMetrics::Record(const CallRecord& call) {
     if (bytes > 0)
       bytes_.Add({{"transport", transport}, {"direction", direction}}).Increment(bytes);
   }
-  busy_.Increment(call.compute_seconds);
+  const std::chrono::duration<double> now = std::chrono::steady_clock::now().time_since_epoch();
+  const double computed = now.count() - call.send_seconds;
+  busy_.Increment(busy_time_.Add(computed - call.compute_seconds, computed));
   if (call.code) return;
   durations_.Add({{"method", call.method}, {"loss", loss}}, SecondsBounds()).Observe(call.seconds);
   if (call.loss.empty()) return;

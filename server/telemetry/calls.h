@@ -5,6 +5,7 @@
 #include <prometheus/histogram.h>
 #include <prometheus/registry.h>
 
+#include "server/telemetry/busy.h"
 #include "server/telemetry/families.h"
 #include "server/telemetry/telemetry.h"
 
@@ -33,6 +34,7 @@ class CallMetrics {
   prometheus::Counter& busy_;
   Histograms& durations_;
   Histograms& stages_;
+  BusyTime busy_time_;
 };
 
 // A warning for a call that failed or was slow, and a debug line for any other.

@@ -26,19 +26,19 @@ void Check(const TelemetryOptions& options) {
 }  // namespace
 
 struct Telemetry::Parts {
-  explicit Parts(const TelemetryOptions& options)
-      : slow_seconds(options.slow_seconds), runs(options.max_runs, options.run_idle_seconds) {}
+  explicit Parts(TelemetryOptions given)
+      : options(std::move(given)), runs(options.max_runs, options.run_idle_seconds) {}
 
-  const double slow_seconds;
+  const TelemetryOptions options;
   CallMetrics calls;
   RunTable runs;
   std::string address;
 };
 
 Telemetry::Telemetry(TelemetryOptions options, std::function<v1::StatusResponse()> status)
-    : parts_(std::make_unique<Parts>(options)) {
-  Check(options);
-  if (options.listen == "off") return;
+    : parts_(std::make_unique<Parts>(std::move(options))) {
+  Check(parts_->options);
+  if (parts_->options.listen == "off") return;
   // The status comes last, so that a failed device leaves the other series in the scrape.
   const auto collect = [this, status = std::move(status)](Families& out) {
     parts_->calls.Collect(out);
@@ -46,10 +46,10 @@ Telemetry::Telemetry(TelemetryOptions options, std::function<v1::StatusResponse(
     CollectStatus(status(), out);
   };
   try {
-    endpoint_ =
-        std::make_unique<Endpoint>(options.listen.value_or(kDefaultMetricsAddress), collect);
+    endpoint_ = std::make_unique<Endpoint>(parts_->options.listen.value_or(kDefaultMetricsAddress),
+                                           collect);
   } catch (const Error& error) {
-    if (options.listen) throw;
+    if (parts_->options.listen) throw;
     spdlog::warn("{}; going on without them, as --metrics-listen was not given", error.what());
     return;
   }
@@ -61,7 +61,7 @@ Telemetry::~Telemetry() = default;
 
 void Telemetry::Record(const CallRecord& call) {
   parts_->calls.Record(call);
-  LogCall(call, parts_->slow_seconds);
+  LogCall(call, parts_->options.slow_seconds);
 }
 
 void Telemetry::Observe(const std::string& run, const v1::Training& training) {

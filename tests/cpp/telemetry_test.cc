@@ -4,6 +4,7 @@
 
 #include <google/protobuf/text_format.h>
 
+#include "server/telemetry/busy.h"
 #include "server/telemetry/logging.h"
 #include "server/telemetry/runs.h"
 #include "tests/cpp/helpers.h"
@@ -87,6 +88,17 @@ TEST(RunTable, ImpossibleStepsAreRefusedAndChangeNothing) {
                 FailsWith(Code::kInvalidArgument, message));
   }
   EXPECT_THAT(Names(table, 0), ElementsAre());
+}
+
+TEST(BusyTime, OverlappingCallsCountOnceInAnyOrder) {
+  BusyTime busy;
+  EXPECT_EQ(busy.Add(0, 2), 2);
+  EXPECT_EQ(busy.Add(1, 3), 1);
+  EXPECT_EQ(busy.Add(5, 6), 1);
+  EXPECT_EQ(busy.Add(8, 9), 1);
+  EXPECT_EQ(busy.Add(4, 10), 4);  // a long call, beside two short ones
+  EXPECT_EQ(busy.Add(5, 7), 0);
+  EXPECT_EQ(busy.Add(-1, 11), 3);
 }
 
 TEST(RunLabel, OddNamesAreMadePlainAndStayApart) {
