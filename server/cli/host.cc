@@ -106,6 +106,13 @@ Host::Host(const GroupFlags& flags, const std::vector<Device>& devices,
   if (leads()) {
     listener_ = shard::Link::Listen(options_.rendezvous);
     options_.rendezvous = listener_.address();
+    const auto loopback = [](const std::string& address) { return address.starts_with("127."); };
+    if (!flags.rendezvous.empty() && loopback(options_.rendezvous) && !loopback(flags.rendezvous)) {
+      spdlog::warn(
+          "--rendezvous: here {} means loopback, which other hosts cannot reach; give this host's "
+          "address",
+          flags.rendezvous);
+    }
     if (!flags.rendezvous.empty()) {
       spdlog::info("waiting for {} ranks at {}", options_.size, options_.rendezvous);
     }

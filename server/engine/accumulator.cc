@@ -10,6 +10,10 @@ void Accumulator::RequireSameShape(const Tensor& gradient) const {
     Refuse("accumulation.input: got a gradient of {}, want {} as in the sum",
            Describe(gradient.shape), Describe(sum_.shape));
   }
+  if (terms_ > 0 && gradient.slice != sum_.slice) {
+    Refuse("accumulation.input: got another kind of input, want {} as in the sum",
+           sum_.slice ? "a head" : "one that is not a head");
+  }
 }
 
 void Accumulator::Add(Backend& backend, Tensor gradient) {

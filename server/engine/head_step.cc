@@ -15,7 +15,7 @@ using v1::Execution;
 
 // With Context::piecewise. Enough to fill a GPU, and an eighth of a usual step.
 constexpr int64_t kPieceRows = 2048;
-// When sharded, so that one block's collectives overlap the next one's product.
+// When sharded, so that the first block need not wait for the broadcast of all rows.
 constexpr int64_t kShardedRows = 8192;
 
 constexpr int64_t kUsualVocab = 1 << 17;

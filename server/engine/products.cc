@@ -95,6 +95,7 @@ class Sweeper {
       : model_(scorer.model()),
         backend_(model_.backend),
         sweep_(sweep),
+        widest_(Agreed(model_.ranks, model_.weight.rows)),
         context_(context),
         tiles_(scorer.Recompute(selection)),
         writer_(model_, selection, tiles_.factors, sinks),
@@ -105,7 +106,7 @@ class Sweeper {
   void Run(RowRange rows, bool for_hidden, const Matrix& weight, const Matrix& bias) {
     const int64_t vocab = model_.weight.rows;
     const int64_t width = model_.weight.cols;
-    const bool one_slice = sweep_.cols >= vocab;
+    const bool one_slice = sweep_.cols >= widest_;
     const int64_t held_rows = one_slice ? std::min(sweep_.rows, rows.size()) : rows.size();
     const Scratch hidden_sums =
         for_hidden ? Scratch(backend_, DType::kF32, held_rows, width) : Scratch();
@@ -114,20 +115,23 @@ class Sweeper {
                                     : Scratch();
     const float unit = tiles_.factors.weight.front();
 
-    for (int64_t col = 0; col < vocab; col += sweep_.cols) {
+    for (int64_t col = 0; col < widest_; col += sweep_.cols) {
       const int64_t cols = std::min(sweep_.cols, vocab - col);
       const Matrix slice = weight_sums ? weight_sums.Rows(0, cols) : weight.Rows(col, cols);
       for (int64_t row = rows.begin; row < rows.end; row += sweep_.rows) {
         context_.CheckInterrupt();
-        const Matrix x = hidden_.Block(row, std::min(sweep_.rows, rows.end - row));
-        const Matrix m = tile_.Rows(0, x.rows).Cols(0, cols);
-        tiles_.fill(row, x, col, m);
-        ++count_;
-        if (for_hidden) {
-          const Matrix sums = hidden_sums.Rows(one_slice ? 0 : row - rows.begin, x.rows);
+        if (model_.ranks != nullptr) model_.ranks->All(true);  // There the others learn of it.
+        const int64_t count = std::min(sweep_.rows, rows.end - row);
+        const Matrix sums = hidden_sums.Rows(one_slice ? 0 : row - rows.begin, count);
+        const Matrix m = tile_.Rows(0, count).Cols(0, cols);
+        const Matrix x = hidden_.Block(row, count);
+        if (cols > 0) tiles_.fill(row, x, col, m);
+        if (cols > 0 && for_hidden) {
           backend_.Multiply({m, false, model_.weight.Rows(col, cols), false, sums, 1, col > 0});
-          if (col + cols == vocab) writer_.Write(row, sums);
         }
+        if (for_hidden && col + sweep_.cols >= widest_) writer_.Write(row, sums);
+        if (cols == 0) continue;
+        ++count_;
         const bool add = row > rows.begin;
         if (weight) backend_.Multiply({m, true, x, false, slice, unit, add});
         if (bias) backend_.SumRows({m, m.rows, bias.Cols(col, cols), nullptr, unit, add});
@@ -142,6 +146,7 @@ class Sweeper {
   const BoundModel& model_;
   Backend& backend_;
   Sweep sweep_;
+  int64_t widest_;  // Ranks walk one grid of tiles, so a shorter slice's last ones may be empty.
   const Context& context_;
   Tiles tiles_;
   HiddenWriter writer_;

@@ -40,9 +40,9 @@ const google::protobuf::Message& OptionsOf(const v1::Loss& options) {
 
 void RefuseMisplacedHeads(const TensorMap& tensors) {
   for (const auto& [name, tensor] : tensors) {
-    if (tensor.head && !IsHeadInput(name, tensor.shape)) {
-      Refuse("{}: got head '{}', want a tensor", name, tensor.head->name);
-    }
+    if (IsHeadInput(name, tensor.shape)) continue;
+    if (tensor.head) Refuse("{}: got head '{}', want a tensor", name, tensor.head->name);
+    if (tensor.slice) Refuse("{}: got a stored head, which is sharded, want a tensor", name);
   }
 }
 
