@@ -15,7 +15,7 @@ struct Workload {
   int64_t tokens;
   int64_t hidden;
   int64_t vocab;
-  DType dtype;
+  DType dtype = DType::kBF16;
   Transport transport;
   double share;  // of the requests, relative to the others of its mix
 };
