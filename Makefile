@@ -2,9 +2,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 JOBS ?= $(shell nproc)
+FUZZ_SECONDS ?= 600
 sources = $(shell find bench cmake kernels server client tests examples $(foreach e,$(1),-name '*.$(e)' -o) -false)
 
-.PHONY: build wheel demo test test-install soak baseline lint format bench system grpcurl clean
+.PHONY: build wheel demo test test-install soak asan tsan fuzz baseline lint format bench system grpcurl clean
 
 build: .venv/installed
 	@echo "lossd: building; the first time takes a few minutes on two cores"
@@ -22,9 +23,27 @@ test: build grpcurl
 	build/lossd_tests --gtest_brief=1
 	$(MAKE) --no-print-directory -o build lint
 	$(BIN)/pytest -q
+	$(MAKE) --no-print-directory -o system asan fuzz FUZZ_SECONDS=5
 
 soak: build
 	$(BIN)/python tests/soak/soak.py $(SOAK)
+
+# $(call instrumented,SANITIZER,TARGETS) builds into build/SANITIZER.
+instrumented = cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DCMAKE_CXX_COMPILER=clang++-22 \
+	-DLOSSD_SANITIZE=$(1) -DLOSSD_TESTS=ON -DLOSSD_CUDA=OFF && cmake --build build/$(1) -j $(JOBS) -t $(2) -- --quiet
+
+asan: system
+	$(call instrumented,address,lossd_tests)
+	build/address/lossd_tests --gtest_brief=1
+
+# oneDNN is not instrumented, so it gets one thread.
+tsan: system
+	$(call instrumented,thread,lossd_engine_tests)
+	OMP_NUM_THREADS=1 build/thread/lossd_engine_tests --gtest_brief=1
+
+fuzz: system
+	$(call instrumented,address,fuzz_checkpoint fuzz_chunks fuzz_request fuzz_settings)
+	scripts/fuzz $(FUZZ_SECONDS)
 
 baseline: .venv/installed
 	$(BIN)/python scripts/check_contract.py --update

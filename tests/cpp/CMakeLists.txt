@@ -4,3 +4,11 @@ add_executable(lossd_tests ${tests})
 target_link_libraries(lossd_tests PRIVATE lossd_rpc lossd_client GTest::gmock GTest::gtest_main)
 # Beside the CUDA backend, which it loads from there.
 set_target_properties(lossd_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+# Without gRPC, whose locks TSan cannot see in a library that was built without it.
+if(LOSSD_SANITIZE STREQUAL thread)
+  add_executable(lossd_engine_tests engine_test.cc kernels_test.cc planner_test.cc threads_test.cc
+                                    ${PROJECT_SOURCE_DIR}/client/cpp/calls.cc)
+  target_link_libraries(lossd_engine_tests PRIVATE lossd_wire GTest::gmock GTest::gtest_main)
+  set_target_properties(lossd_engine_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+endif()

@@ -14,38 +14,6 @@ namespace {
 
 class ClientTest : public DeviceTest {
  protected:
-  calls::ModelInputs Model(Shape shape, int seed) {
-    shape.push_back(8);
-    return {Put(Random(DType::kBF16, shape, seed)), Put(Random(DType::kBF16, {11, 8}, seed + 1))};
-  }
-
-  std::vector<Request> OneOfEachLoss() {
-    const auto policy = Model({2, 3}, 1);
-    const auto reference = Model({2, 3}, 3);
-    const auto student = Model({3}, 5);
-    const auto teacher = Model({3}, 7);
-    const Tensor grid = Numbers(DType::kI64, {2, 3}, {1, 2, -100, 10, -100, 0});
-    const Tensor mask = Numbers(DType::kBool, {2, 3}, {1, 1, 0, 1, 0, 1});
-    const Tensor labels = Numbers(DType::kI32, {3}, {7, -100, 0});
-    const Tensor sides = Numbers(DType::kF32, {2}, {1, 0});
-    return {calls::Logprobs({}, policy, grid, mask),
-            calls::Grpo({}, policy, {grid, mask, sides, {}, {}, reference}),
-            calls::Dpo({}, policy, grid, reference),
-            calls::Cpo({}, policy, grid),
-            calls::Simpo({}, policy, grid),
-            calls::Orpo({}, policy, grid, grid),
-            calls::Kto({}, policy, grid, sides, {}, Scalar(0.5)),
-            calls::LinearCrossEntropy({}, student, labels),
-            calls::DistilJsd({}, student, teacher, labels),
-            calls::DistilCosine({}, student, teacher, labels),
-            calls::LinearJsd({}, student, teacher, labels),
-            calls::Divergence({}, policy, reference, mask),
-            calls::CrossEntropy({}, student.hidden, labels),
-            calls::KlDiv({}, student.hidden, teacher.hidden),
-            calls::Jsd({}, student.hidden, teacher.hidden, labels),
-            calls::Tvd({}, student.hidden, teacher.hidden, labels)};
-  }
-
   // Outputs and gradients by name.
   std::map<std::string, std::vector<double>> Run(Executor& executor, const Request& request) {
     const Context context{{GetParam()}};
@@ -69,7 +37,7 @@ TEST_P(ClientTest, EveryLossHasACallAndAServerMatchesTheEngine) {
   Client client(server.address());
   Engine engine;
   std::set<int> kinds;
-  for (const Request& request : OneOfEachLoss()) {
+  for (const Request& request : OneOfEachLoss(*backend_)) {
     const auto want = Run(engine, request);
     EXPECT_EQ(Run(client, request), want) << request.loss.DebugString();
     EXPECT_THAT(want.at(request.gradients.begin()->first), testing::Contains(testing::Ne(0)));
@@ -80,7 +48,7 @@ TEST_P(ClientTest, EveryLossHasACallAndAServerMatchesTheEngine) {
 }
 
 TEST_P(ClientTest, MaskedRowsAreDroppedBeforeTheyAreSent) {
-  Request request = OneOfEachLoss()[2];
+  Request request = OneOfEachLoss(*backend_)[2];
   const auto loss = MakeLoss(request.loss, request.inputs, *backend_).loss;
   PackInputs(loss->task(), loss->task().LivePositions(), *backend_, request.inputs);
   EXPECT_EQ(request.inputs.at("_input").bytes(), 4 * 8 * 2);

@@ -3,24 +3,11 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include <random>
-
 #include "kernels/arrays.h"
 #include "kernels/error.h"
+#include "tests/cpp/samples.h"
 
 namespace lossd {
-
-// Values that every compute type holds exactly.
-inline Tensor Random(DType dtype, const Shape& shape, int seed) {
-  std::mt19937 engine(seed);
-  std::vector<double> values(Elements(shape));
-  for (double& value : values) value = (static_cast<int>(engine() % 129) - 64) / 64.0;
-  return HostTensor(dtype, shape, values);
-}
-
-inline Tensor Numbers(DType dtype, const Shape& shape, const std::vector<double>& values) {
-  return HostTensor(dtype, shape, values);
-}
 
 inline auto FailsWith(Code code, const std::string& text) {
   return testing::Throws<Error>(
