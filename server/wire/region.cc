@@ -21,6 +21,10 @@ constexpr auto kHandoverTime = std::chrono::seconds(5);
 
 int Checked(int result, const char* what) {
   if (result >= 0) return result;
+  // The server hangs up on a client that is slow to show its proof.
+  if (errno == EPIPE || errno == ECONNRESET) {
+    Fail(Code::kUnavailable, "passing shared memory was broken off: {}", std::strerror(errno));
+  }
   const bool shortage = errno == ENOMEM || errno == ENOSPC || errno == EMFILE;
   Fail(shortage ? Code::kResourceExhausted : Code::kFailedPrecondition, "{} failed: {}", what,
        std::strerror(errno));
@@ -167,7 +171,7 @@ Descriptor Handover::Take(const std::string& address, const std::string& proof) 
           "receiving shared memory");
   const cmsghdr* header = CMSG_FIRSTHDR(&envelope.message);
   if (header == nullptr || header->cmsg_type != SCM_RIGHTS) {
-    Fail(Code::kFailedPrecondition, "the server passed no shared memory");
+    Fail(Code::kUnavailable, "the server passed no shared memory");
   }
   int number = -1;
   std::memcpy(&number, CMSG_DATA(header), sizeof number);
