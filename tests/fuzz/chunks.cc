@@ -82,7 +82,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     if (input.ConsumeBool()) message.set_data(input.ConsumeBytesAsString(Number(input)));
   } while (input.ConsumeBool());
 
-  const auto region = std::make_shared<wire::Region>(wire::Region{1, 64, AllocateOnHost(64)});
+  auto region = std::make_shared<wire::Region>(wire::Region{1, 64, AllocateOnHost(64)});
   for (int i = 0; i < region->bytes; ++i) region->data()[i] = static_cast<char>(3 * i);
   wire::Mover mover({});
   std::optional<wire::Incoming> incoming;

@@ -145,7 +145,7 @@ class Mutator {
       return fields.RemoveLast(&message, field);
     }
     using R = google::protobuf::Reflection;
-    const auto put = [&](auto set, auto add, auto replace, auto value) {
+    const auto put = [&](auto set, auto add, auto replace, const auto& value) {
       if (!many) return (fields.*set)(&message, field, value);
       if (size == 0 || OneIn(4)) return (fields.*add)(&message, field, value);
       (fields.*replace)(&message, field, random_() % size, value);
