@@ -70,7 +70,7 @@ def test_work_stops_when_its_caller_gives_up(how, device):
             wait_until(is_computing)
             long.cancel()
         else:
-            with fails("DEADLINE_EXCEEDED", ""):
+            with fails("DEADLINE_EXCEEDED", "DEADLINE_EXCEEDED"):
                 next(long)
         assert wire.call("Compute", {"call": chunked}, timeout=60).outputs
         wire.close()
