@@ -1,8 +1,10 @@
 #include "client/cpp/stream.h"
 
+#include <grpc/grpc.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <mutex>
 
 #include "server/engine/files.h"
 #include "server/wire/tensors.h"
@@ -33,6 +35,9 @@ std::shared_ptr<grpc::ChannelCredentials> CredentialsFor(const TlsFiles& tls) {
 
 std::unique_ptr<Stub> NewStub(const std::string& address, const ClientOptions& options) {
   RefuseIfForked();
+  // Never undone, or closing the last client could wait ten seconds for one of gRPC's pollers.
+  static std::once_flag started;
+  std::call_once(started, grpc_init);
   const std::string& token = options.token;
   if (std::any_of(token.begin(), token.end(), [](char c) { return c <= ' ' || c > '~'; })) {
     Refuse("token: got a space, a line break or the like, want printable ASCII");

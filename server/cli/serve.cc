@@ -1,5 +1,6 @@
 // `lossd serve`.
 
+#include <grpc/grpc.h>
 #include <grpc/support/log.h>
 #include <malloc.h>
 #include <spdlog/spdlog.h>
@@ -146,6 +147,9 @@ void ExitAfter(double seconds, int status) {
 }
 
 int ServeUntilSignal(ServerOptions options, const sigset_t& signals) {
+  // Never undone: once a write has had to wait, gRPC's last shutdown sits out a poll of ten
+  // seconds.
+  grpc_init();
   std::atomic<bool> failed = false;
   options.on_fatal = [&] {
     failed = true;

@@ -310,3 +310,25 @@ def test_a_forked_child_can_compute_in_process():
     child.join(60)
     child.kill()
     assert child.exitcode == 0
+
+
+def test_a_server_whose_writes_were_held_up_still_ends_in_order():
+    program = """if True:
+        import sys, torch, lossd.torch
+        lossd.connect(sys.argv[1], transport="grpc")
+        weight = torch.ones(100_000, 512, requires_grad=True)
+        while True:
+            lossd.torch.logprobs(torch.ones(1, 512), weight, torch.zeros(1).long()).logp.backward()
+            print(flush=True)
+    """
+    with Server("--drain-seconds=1") as server:
+        command = [sys.executable, "-c", program, server.address]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as trainer:
+            assert trainer.stdout.readline()
+            for how, seconds in [(signal.SIGSTOP, 0.1), (signal.SIGCONT, 0.02)] * 30:
+                trainer.send_signal(how)
+                time.sleep(seconds)
+            trainer.kill()
+        wait_until(lambda: " left" in server.log())
+        assert server.stop() == 0
+        assert "takes too long" not in server.log()
