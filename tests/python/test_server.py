@@ -224,6 +224,7 @@ def test_a_stalled_server_times_out_and_then_serves_again():
 
 def press_ctrl_c_soon():
     """From a Python thread, which gets to run only if the call has released the GIL."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
 
 
