@@ -55,3 +55,12 @@ def forced(case, plan, kernels="best", max_rows=3, max_columns=19):
         if report.rows:
             assert report.plan == ("recompute" if entropy else plan)
             assert report.plan != "recompute" or report.chunks >= 3
+
+
+def each_plan(case, kernels="best", **limits):
+    """Runs the case under every plan that applies. Yields each run with its trace."""
+    for plan in PLANS:
+        if applies(case, plan):
+            with forced(case, plan, kernels, **limits) as trace:
+                run = case.run()
+            yield run, trace

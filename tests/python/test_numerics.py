@@ -9,7 +9,7 @@ import torch
 import lossd.torch
 from cases import DTYPES, MATRICES, WITHOUT_HEAD, Case, assert_close, relative_error
 from draws import NAMES, STATISTICS, Draw, Sizes, draw, plain_grpo, plain_logprobs
-from plans import PLANS, applies, forced
+from plans import each_plan
 
 MASKS = ("attention_mask", "mask")
 LABELS = ("target", "true_labels", "shift_labels", "nll_target")
@@ -29,14 +29,6 @@ def with_mask(case, live):
 
 def positions(case):
     return case.inputs[case.trained[0]].shape[:-1]
-
-
-def each_plan(case, **limits):
-    for plan in PLANS:
-        if applies(case, plan):
-            with forced(case, plan, **limits):
-                run = case.run()
-            yield run
 
 
 @pytest.mark.parametrize("name", MASKABLE)
@@ -103,11 +95,11 @@ def test_a_non_finite_live_input_or_upstream_gradient_is_passed_on(name, bad, dt
     case = dataclasses.replace(case, upstream=[None if u is None else u + 9 for u in case.upstream])
     hidden = case.inputs[case.trained[0]].clone()
     hidden.view(-1)[0] = bad
-    for run in each_plan(case.changed(**{case.trained[0]: hidden})):
+    for run, _ in each_plan(case.changed(**{case.trained[0]: hidden})):
         assert not run.outputs[0].isfinite().all()
         assert not any(gradient.isfinite().all() for gradient in run.gradients.values())
     overflown = [None if each is None else each * bad for each in case.upstream]
-    for run in each_plan(dataclasses.replace(case, upstream=overflown)):
+    for run, _ in each_plan(dataclasses.replace(case, upstream=overflown)):
         assert not any(gradient.isfinite().all() for gradient in run.gradients.values())
 
 
@@ -116,7 +108,7 @@ def test_a_nan_row_does_not_reach_the_other_rows(device):
     hidden = case.inputs["hidden"].clone()
     hidden[0, 0, 0] = math.nan
     want = case.expected()
-    for run in each_plan(case.changed(hidden=hidden)):
+    for run, _ in each_plan(case.changed(hidden=hidden)):
         assert_close(run.outputs[0][1:], want.outputs[0][1:])
         assert relative_error(run.gradients["hidden"][1:], want.gradients["hidden"][1:]) < 5e-3
 
@@ -131,7 +123,7 @@ def test_on_policy_ratios_are_one_however_rows_are_batched(device, route):
     alone = [
         lossd.torch.logprobs(h, weight, i, bias).logp for h, i in zip(hidden, ids, strict=True)
     ]
-    for run in each_plan(
+    for run, _ in each_plan(
         case.changed(old_per_token_logps=torch.stack(alone)), max_rows=77, max_columns=999
     ):
         assert run.outputs[1] == 0
@@ -195,7 +187,7 @@ def test_fp16_gradients_are_scaled_before_they_are_rounded(device, route):
     )
     case = case.to(device, torch.float16)
     want = case.expected()
-    for run in each_plan(case):
+    for run, _ in each_plan(case):
         for name, gradient in want.gradients.items():
             assert relative_error(run.gradients[name], gradient) < 1e-3
 
@@ -209,7 +201,7 @@ def test_scale_then_cap_then_temperature(dtype, device):
     assert (case.inputs["hidden"] @ case.inputs["weight"].T).max() > 110
     for upstream in (case.upstream, [None, *case.upstream]):
         each = dataclasses.replace(case, upstream=upstream)
-        for run in each_plan(each):
+        for run, _ in each_plan(each):
             each.check(run)
 
 
@@ -224,7 +216,7 @@ def test_targets_far_below_or_above_the_other_logits(lift, dtype, device):
     case = case.changed(ids=ids, bias=bias).to(device, DTYPES[dtype])
     if lift > 0 and dtype == "fp16":
         case = case.changed(bias=case.inputs["bias"] * 0.6)  # fp16 itself ends at 6e-8
-    for run in each_plan(case, max_rows=300, max_columns=128):
+    for run, _ in each_plan(case, max_rows=300, max_columns=128):
         case.check(run)
 
 
@@ -238,7 +230,7 @@ def test_a_bias_can_ban_tokens(banned, dtype, device):
     case = case.changed(ids=case.inputs["ids"].clamp(min=600), bias=bias).to(device, DTYPES[dtype])
     for upstream in (case.upstream, case.upstream * 2):
         each = dataclasses.replace(case, upstream=upstream)
-        for run in each_plan(each, max_columns=256):
+        for run, _ in each_plan(each, max_columns=256):
             each.check(run)
 
 
@@ -281,7 +273,7 @@ def test_a_wider_teacher(name, device, route):
     case = case.changed(true_labels=case.inputs["true_labels"].clamp(max=32), **cut)
     case = case.to(device, torch.float32)
     with pytest.warns(lossd.LossdWarning, match="140 rows to the student's 33"):
-        runs = list(each_plan(case))
+        runs = [run for run, _ in each_plan(case)]
     for run in runs:
         case.check(run)
 
@@ -300,7 +292,7 @@ def test_rows_whose_upstream_gradient_underflows(dtype, device):
     case = plain_logprobs()
     upstream = torch.cat([torch.ones(2), torch.logspace(-30, -46, 34, dtype=torch.float64).float()])
     case = dataclasses.replace(case, upstream=[upstream.view(4, 9)]).to(device, DTYPES[dtype])
-    for run in each_plan(case):
+    for run, _ in each_plan(case):
         case.check(run)
 
 
@@ -311,7 +303,7 @@ def test_a_confident_row_with_a_huge_upstream_gradient_does_not_drown_the_rest(d
     hidden[0, 0] = 40 * weight[ids[0, 0]]
     case.upstream[0][0, 0] = 1e6
     case = case.to(device, DTYPES[dtype])
-    for run in each_plan(case):
+    for run, _ in each_plan(case):
         case.check(run)
 
 

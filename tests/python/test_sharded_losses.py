@@ -16,7 +16,7 @@ import test_numerics
 from cases import DTYPES, assert_close
 from conftest import needs_gpu
 from draws import Sizes, draw, plain_logprobs
-from plans import PLANS, applies, forced
+from plans import each_plan
 from servers import Server, devices
 from test_conformance import CASES, compare
 from test_properties import SOFTMAX, WITH_HEAD
@@ -77,14 +77,6 @@ borrowed(
 )
 borrowed(test_accumulate, "the_weight_and_its_gradient_each_travel_once", "the_sum_is_rounded_once")
 borrowed(test_conformance, "every_transport")
-
-
-def each_plan(case, kernels="best", **limits):
-    for plan in PLANS:
-        if applies(case, plan):
-            with forced(case, plan, kernels, **limits) as trace:
-                run = case.run()
-            yield run, trace
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
