@@ -32,9 +32,13 @@ std::string ContentId(Backend& backend, const Tensor& tensor) {
   return TextOf(digest);
 }
 
+bool IsWeight(const Tensor& tensor) {
+  return tensor.shape.size() == 2 && tensor.bytes() > 0 && IsCompute(tensor.dtype) &&
+         !tensor.packed_rows;
+}
+
 void CheckWeight(const Tensor& weight) {
-  if (weight.shape.size() != 2 || weight.bytes() == 0 || !IsCompute(weight.dtype) ||
-      weight.packed_rows) {
+  if (!IsWeight(weight)) {
     Refuse("weight: got {} {}, want a whole [V, H] matrix of float32, float16 or bfloat16",
            NameOf(weight.dtype), Describe(weight.shape));
   }

@@ -32,6 +32,8 @@ using HeadPtr = std::shared_ptr<const Head>;
 Head MakeNamedHead(Tensor weight, NamedHead named, Backend& backend);
 // The checks of MakeNamedHead, which need no memory.
 void CheckNamedHead(const Tensor& weight, const NamedHead& named);
+// Whether it is a whole [V, H] matrix of a compute type.
+bool IsWeight(const Tensor& tensor);
 void CheckWeight(const Tensor& weight);
 
 // Thread-safe. Whoever has found a version keeps it, whatever becomes of its name.

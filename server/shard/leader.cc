@@ -4,6 +4,7 @@
 
 #include "kernels/arrays.h"
 #include "kernels/fail.h"
+#include "server/engine/heads.h"
 #include "server/shard/matrix.h"
 #include "server/shard/slices.h"
 #include "server/shard/steps.h"
@@ -70,10 +71,7 @@ Leader::Leader(const Link& listener, const Options& options)
     : group_(options, Admit(listener, options)), orders_(group_) {}
 
 Tensor Leader::Place(Backend& backend, const std::string& name, const Tensor& layout) {
-  if (layout.shape.size() != 2 || layout.bytes() == 0 || !IsCompute(layout.dtype) ||
-      layout.packed_rows) {
-    return Allocated(backend, layout);
-  }
+  if (!IsWeight(layout)) return Allocated(backend, layout);
   if (layout.rows() < size()) {
     Refuse("{}.shape: got {}, want at least a row for each of the server's {} ranks", name,
            lossd::Describe(layout.shape), size());
