@@ -15,6 +15,7 @@ import torch
 
 import measure
 import offload
+import sampling
 import shards
 import small
 from measure import Row
@@ -22,7 +23,7 @@ from workloads import WORKLOADS
 
 CONTENDERS = "lossd,lossd-lean,compile,eager,liger,trl,verl,cce"
 PACKAGES = ("torch", "liger-kernel", "trl", "verl", "cut-cross-entropy")
-PARTS = ("table", "scaling", "matrices", "short", "offload", "shards", "cpu")
+PARTS = ("table", "scaling", "matrices", "short", "sampling", "offload", "shards", "cpu")
 
 
 def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -68,7 +69,7 @@ def main() -> None:
     parser.add_argument("--contenders", type=names, default=CONTENDERS, help="who takes part")
     parser.add_argument("--tokens", type=int, default=16_384, help="of the table")
     parser.add_argument(
-        "--scaling", type=names, default="2048,16384,65536,163840", help="tokens in the chart"
+        "--scaling", type=names, default="2048,16384,65536", help="tokens in the chart"
     )
     parser.add_argument(
         "--out", type=Path, default=Path("build/bench"), help="for results.json and scaling.png"
@@ -92,6 +93,7 @@ def main() -> None:
         ],
         "matrices": [(small.matrices,)],
         "short": [(small.short_calls,)],
+        "sampling": [(sampling.sampling,)],
         "offload": [(offload.offload,)],
         "shards": [(shards.shards,)],
         "cpu": [(small.cpu,)],

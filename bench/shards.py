@@ -23,7 +23,7 @@ def grpo_step(vocab: int) -> Callable[[], object]:
 def compute_ms(client: lossd.Client, step: Callable[[], object]) -> float:
     """The server's time for a step, without moving the trainer's tensors."""
     lossd.client._default = client  # Connecting anew would let the GPU cool between turns.
-    with lossd.torch.execution() as trace:
+    with lossd.torch.execution(work_ahead=False) as trace:
         step()
     stages = [report.stages or {} for report in trace.forward + trace.backward]
     return 1e3 * sum(each["compute_seconds"] for each in stages)

@@ -138,8 +138,11 @@ def score(tokens: int) -> Workload:
 
 
 def logprobs(tokens: int) -> Workload:
+    return logprobs_of(*model(tokens, 4096))
+
+
+def logprobs_of(x: Tensor, w: Tensor, ids: Tensor) -> Workload:
     """Log-probabilities and entropy, then the trainer's own clipped objective."""
-    x, w, ids = model(tokens, 4096)
     old, advantages = behaviour_logps(x, w, ids), randn(len(x), 1).float()
     entropies: list[Tensor] = []
 

@@ -46,6 +46,11 @@ struct Pending {
     buffers.push_back(from);
   }
 
+  void Append(const Pending& more) {
+    fetches.insert(fetches.end(), more.fetches.begin(), more.fetches.end());
+    buffers.insert(buffers.end(), more.buffers.begin(), more.buffers.end());
+  }
+
   void Wait(Backend& backend) const {
     for (const Fetch& fetch : fetches) backend.Download(fetch.to, fetch.from, fetch.bytes);
   }

@@ -24,6 +24,7 @@ using RowKernel =
                  Staged<RefineRows>, Staged<DistilRows>>;
 
 class Peers;
+struct SparseKernel;
 
 // out = scale * op(a) * op(b), plus out itself with `accumulate`. Sums are fp32.
 // a and b share a type. out has that type or fp32, and fp32 if it accumulates.
@@ -125,6 +126,7 @@ class Backend {
 
   virtual void Multiply(const Product& product) = 0;
   virtual void Run(const RowKernel& kernel) = 0;
+  virtual void RunSparse(const SparseKernel& kernel) = 0;
   virtual void SumRows(const RowSum& sum) = 0;
   // Waits. `first_word` is the index of the first 8 bytes within what is being hashed.
   virtual Digest Hash(const void* data, int64_t bytes, int64_t first_word) = 0;

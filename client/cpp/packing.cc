@@ -11,16 +11,20 @@ void PackInputs(const Task& task, const std::vector<int32_t>& live, Backend& bac
   if (const Tensor& hidden = inputs.at(task.model.hidden); task.logit_sums && !hidden.packed_rows) {
     inputs[task.model.sums()] = GroupSums(backend, hidden.matrix(), task.shape[1], task.shape[0]);
   }
-  const DeviceArray index(backend, live);
   for (const Model* model : task.models()) {
-    Tensor& hidden = inputs.at(model->hidden);
-    if (hidden.packed_rows) continue;
-    Tensor packed = hidden;
-    packed.packed_rows = rows;
-    packed = Allocated(backend, packed);
-    backend.Run(CombineRows{rows, packed.matrix(), nullptr, {hidden.matrix(), index.data()}});
-    hidden = packed;
+    inputs.at(model->hidden) = Packed(inputs.at(model->hidden), live, backend);
   }
+}
+
+Tensor Packed(const Tensor& hidden, const std::vector<int32_t>& live, Backend& backend) {
+  if (hidden.packed_rows || hidden.rows() == std::ssize(live)) return hidden;
+  Tensor packed = hidden;
+  packed.packed_rows = std::ssize(live);
+  packed = Allocated(backend, packed);
+  const DeviceArray index(backend, live);
+  backend.Run(
+      CombineRows{packed.rows(), packed.matrix(), nullptr, {hidden.matrix(), index.data()}});
+  return packed;
 }
 
 Tensor Unpacked(const Tensor& packed, const std::vector<int32_t>& live, Backend& backend) {

@@ -11,6 +11,9 @@ namespace lossd {
 void PackInputs(const Task& task, const std::vector<int32_t>& live, Backend& backend,
                 TensorMap& inputs);
 
+// The tensor itself if it has only those rows.
+Tensor Packed(const Tensor& hidden, const std::vector<int32_t>& live, Backend& backend);
+
 // Masked rows get zeros.
 Tensor Unpacked(const Tensor& packed, const std::vector<int32_t>& live, Backend& backend);
 

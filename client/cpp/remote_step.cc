@@ -6,6 +6,7 @@
 #include "client/cpp/packing.h"
 #include "client/cpp/uploads.h"
 #include "server/engine/bound_model.h"
+#include "server/engine/entries.h"
 #include "server/engine/heads.h"
 #include "server/losses/registry.h"
 
@@ -19,6 +20,7 @@ struct RemoteStep::Prepared {
   int64_t output_bytes = 0;                    // of the differentiable outputs
   std::vector<int32_t> live;
   Warnings warnings;
+  Model model;
 };
 
 // A step on the server, which is released unless its Backward has been answered.
@@ -42,7 +44,8 @@ RemoteStep::~RemoteStep() = default;
 RemoteStep::Prepared RemoteStep::Prepare(const Request& request, Backend& backend) {
   const auto [loss, warnings, unread] = MakeLoss(request.loss, request.inputs, backend);
   const Task& task = loss->task();
-  Prepared prepared{.request = request, .live = task.LivePositions(), .warnings = warnings};
+  Prepared prepared{
+      .request = request, .live = task.LivePositions(), .warnings = warnings, .model = task.model};
   TensorMap& inputs = prepared.request.inputs;
   for (const Model* model : task.models()) {
     OnBackend(inputs, model->hidden, backend);
@@ -80,6 +83,7 @@ Result RemoteStep::Send(const std::shared_ptr<Connection>& connection, const Pre
   v1::Call& call = *first.mutable_begin()->mutable_call();
   *call.mutable_loss() = request.loss;
   *call.mutable_execution() = request.execution;
+  if (request.sampling) *call.mutable_sampling() = *request.sampling;
   call.set_run(session_->options().run);
   if (!needs_.empty()) call.set_repeat(true);
   for (const auto& [name, dtype] : request.gradients) {
@@ -176,7 +180,8 @@ Result RemoteStep::Forward(const Request& request, const Context& context) {
     }
   });
 
-  request_ = {request.loss, {}, request.gradients, request.execution};
+  request_ = {request.loss, {}, request.gradients, request.execution, request.sampling};
+  if (result.report.plan() == v1::Execution::SAMPLED) sampled_ = std::move(prepared.model);
   live_ = std::move(prepared.live);
   for (const auto& [name, tensor] : request.inputs) {
     const auto sent = prepared.request.inputs.find(name);
@@ -186,15 +191,16 @@ Result RemoteStep::Forward(const Request& request, const Context& context) {
     } else {
       needs_.push_back(name);
     }
-    if (tensor.packed_rows) came_packed_.insert(name);
+    layouts_[name] = {
+        .dtype = tensor.dtype, .shape = tensor.shape, .packed_rows = tensor.packed_rows};
     gradient_sizes_[name] = sent->second.rows() * sent->second.cols();
   }
   return result;
 }
 
 Gradients RemoteStep::Fetch(const TensorMap& upstream,
-                            const std::optional<v1::Accumulation>& accumulation, Backend& backend,
-                            const Patience& patience) {
+                            const std::optional<v1::Accumulation>& accumulation,
+                            bool accept_entries, Backend& backend, const Patience& patience) {
   std::unique_ptr<Ticket> ticket = std::move(ticket_);
   Connection& connection = *ticket->connection;
   v1::BackwardRequest first;
@@ -202,6 +208,7 @@ Gradients RemoteStep::Fetch(const TensorMap& upstream,
   begin.set_lease(connection.lease());
   begin.set_step(ticket->step);
   if (accumulation) *begin.mutable_accumulation() = *accumulation;
+  if (accept_entries) begin.set_accept_entries(true);
   int64_t bytes = 0;
   for (auto [name, dtype] : request_.gradients) {
     if (accumulation && accumulation->input() == name) {
@@ -236,6 +243,7 @@ Gradients RemoteStep::Backward(const TensorMap& inputs, const TensorMap& upstrea
   RefuseIfForked();
   const std::unique_ptr<Backend> backend = OpenBackend(context.placement);
   const Patience patience = session_->PatienceFor(context);
+  const Tensor* hidden = order ? nullptr : HiddenForEntries(inputs, *backend);
   Gradients gradients;
   session_->Retrying(patience, [&](const auto& connection) {
     const auto accumulation = order ? std::optional(order(connection)) : std::nullopt;
@@ -243,13 +251,48 @@ Gradients RemoteStep::Backward(const TensorMap& inputs, const TensorMap& upstrea
       ticket_ = nullptr;
       Send(connection, Repeat(inputs, *backend), *backend, patience);
     }
-    gradients = Fetch(upstream, accumulation, *backend, patience);
+    gradients = Fetch(upstream, accumulation, hidden != nullptr, *backend, patience);
   });
+  if (hidden != nullptr) FormWeightGradient(*hidden, *backend, gradients.tensors);
   for (auto& [name, tensor] : gradients.tensors) {
-    if (tensor.packed_rows && !came_packed_.contains(name))
+    if (tensor.packed_rows && !layouts_.at(name).packed_rows)
       tensor = Unpacked(tensor, live_, *backend);
   }
   return gradients;
+}
+
+const Tensor* RemoteStep::HiddenForEntries(const TensorMap& inputs, const Backend& backend) const {
+  if (!sampled_ || !request_.gradients.contains(sampled_->weight)) return nullptr;
+  const auto found = inputs.find(sampled_->hidden);
+  if (found == inputs.end()) return nullptr;
+  const Tensor& now = found->second;
+  const Tensor& then = layouts_.at(sampled_->hidden);
+  const bool same =
+      now.dtype == then.dtype && now.shape == then.shape && now.packed_rows == then.packed_rows;
+  return same && now.device == backend.device() ? &now : nullptr;
+}
+
+void RemoteStep::FormWeightGradient(const Tensor& hidden, Backend& backend,
+                                    TensorMap& gradients) const {
+  const std::string& weight = sampled_->weight;
+  if (gradients.contains(weight)) return;
+  const EntryNames names(weight);
+  const auto take = [&](const std::string& name) {
+    const auto node = gradients.extract(name);
+    if (!node) Fail(Code::kInternal, "the server sent neither {} nor {}", weight, name);
+    return OnDevice(backend, node.mapped());
+  };
+  const Tensor rows = take(names.rows);
+  const Tensor tokens = take(names.tokens);
+  const Tensor values = take(names.values);
+  const Tensor& gradient = gradients[weight] =
+      Allocated(backend, {request_.gradients.at(weight), layouts_.at(weight).shape});
+  const Columns columns(backend,
+                        {Elements(values.shape), static_cast<int32_t*>(rows.data),
+                         static_cast<int32_t*>(tokens.data), static_cast<float*>(values.data)},
+                        gradient.rows());
+  const Tensor sent = Packed(hidden, live_, backend);
+  backend.RunSparse(SparseProduct{columns, sent.matrix(), gradient.matrix()});
 }
 
 std::string RemoteStep::HeadOf(const std::string& input) const {

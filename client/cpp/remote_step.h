@@ -1,9 +1,8 @@
 // A step that a server computes.
 #pragma once
 
-#include <set>
-
 #include "client/cpp/session.h"
+#include "server/losses/loss.h"
 
 namespace lossd {
 
@@ -40,12 +39,17 @@ class RemoteStep : public Step {
   void RequireSameHeads(const Connection& connection, const Request& request,
                         const Patience& patience) const;
   Gradients Fetch(const TensorMap& upstream, const std::optional<v1::Accumulation>& accumulation,
-                  Backend& backend, const Patience& patience);
+                  bool accept_entries, Backend& backend, const Patience& patience);
+  // The hidden states, if the server may send entries in place of the weight's gradient.
+  const Tensor* HiddenForEntries(const TensorMap& inputs, const Backend& backend) const;
+  // Replaces any such entries by the gradient.
+  void FormWeightGradient(const Tensor& hidden, Backend& backend, TensorMap& gradients) const;
 
   const std::shared_ptr<Session> session_;
   Request request_;  // with no inputs but the named heads
   std::vector<std::string> needs_;
-  std::set<std::string> came_packed_;
+  TensorMap layouts_;                              // the inputs as they came, without their memory
+  std::optional<Model> sampled_;                   // the trained model, if Forward has sampled
   std::map<std::string, std::string> heads_;       // ids, by input
   std::map<std::string, int64_t> gradient_sizes_;  // in elements, as they are sent
   std::vector<int32_t> live_;

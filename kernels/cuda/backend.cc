@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/hopper/kernels.h"
+#include "kernels/cuda/sparse/launch.h"
 
 namespace lossd::cuda {
 namespace {
@@ -119,6 +120,10 @@ void CudaBackend::Download(void* host, const void* from, int64_t bytes) {
 
 void CudaBackend::Zero(void* data, int64_t bytes) {
   if (bytes > 0) Check(cudaMemsetAsync(data, 0, bytes, stream_), "clearing memory");
+}
+
+void CudaBackend::RunSparse(const SparseKernel& kernel) {
+  std::visit([this](const auto& chosen) { Launch(*this, chosen); }, kernel);
 }
 
 void CudaBackend::Synchronize() { Check(cudaStreamSynchronize(stream_), "running a kernel"); }

@@ -35,6 +35,7 @@ class CudaBackend : public Backend {
 
   void Multiply(const Product& product) override;
   void Run(const RowKernel& kernel) override;
+  void RunSparse(const SparseKernel& kernel) override;
   void SumRows(const RowSum& sum) override;
   Digest Hash(const void* data, int64_t bytes, int64_t first_word) override;
 

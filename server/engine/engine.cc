@@ -8,10 +8,21 @@
 namespace lossd {
 namespace {
 
-void CheckExecution(const v1::Execution& execution) {
+void CheckExecution(const Request& request) {
+  const v1::Execution& execution = request.execution;
   RefuseMalformed(execution);
   if (execution.plan() == v1::Execution::DIRECT) {
-    Refuse("execution.plan: got DIRECT, want AUTO, KEEP, ROW_CHUNKS or RECOMPUTE");
+    Refuse("execution.plan: got DIRECT, want AUTO, KEEP, ROW_CHUNKS, RECOMPUTE or SAMPLED");
+  }
+  if (execution.plan() == v1::Execution::SAMPLED && !request.sampling &&
+      !request.gradients.empty()) {
+    Refuse("execution.plan: got SAMPLED, which needs a sampled backward mode");
+  }
+  if (request.sampling) {
+    RefuseMalformed(*request.sampling);
+    if (const double value = request.sampling->threshold(); value <= 0 || value > 1) {
+      Refuse("threshold: got {}, want a probability above 0 and at most 1", value);
+    }
   }
   if (execution.has_max_rows()) RequirePositive("max_rows", execution.max_rows());
   if (execution.has_max_columns()) RequirePositive("max_columns", execution.max_columns());
@@ -37,7 +48,7 @@ void AwaitAllButRows(const Task& task, const TensorMap& inputs, const Context& c
 }  // namespace
 
 Result Engine::Forward(const Request& request, const Context& context) {
-  CheckExecution(request.execution);
+  CheckExecution(request);
   RefuseRemoteHeads(request.inputs);
   const std::unique_ptr<Backend> backend = OpenBackend(context.placement);
   auto [loss, warnings, unread] = MakeLoss(request.loss, request.inputs, *backend, context.await);

@@ -7,6 +7,10 @@
 
 namespace lossd {
 
+// A server then gives cached memory back. It is longer than the gap between a Forward and its
+// Backward usually is.
+inline constexpr int kIdleSecondsBeforeTrim = 2;
+
 class Workspace;
 
 inline constexpr int64_t kDefaultWorkspace = int64_t{5} << 30;

@@ -1,6 +1,7 @@
 #include "server/engine/engine_step.h"
 
 #include "kernels/fail.h"
+#include "server/engine/sample.h"
 
 namespace lossd {
 namespace {
@@ -16,7 +17,8 @@ EngineStep::EngineStep(std::unique_ptr<Loss> loss, const Request& request,
     : loss_(std::move(loss)),
       gradients_(request.gradients),
       execution_(request.execution),
-      workspace_(std::move(workspace)) {
+      workspace_(std::move(workspace)),
+      sampling_(gradients_.empty() ? std::nullopt : request.sampling) {
   for (const auto& [name, dtype] : gradients_) {
     if (!IsPartOf(task().model, name)) {
       Refuse("gradients: got '{}', want an input that is given and has a gradient, such as '{}'",
@@ -42,13 +44,21 @@ int64_t EngineStep::Allowed(int64_t bytes) const {
   return execution_.workspace_bytes() > 0 ? std::min(bytes, execution_.workspace_bytes()) : bytes;
 }
 
+void EngineStep::NoteSampling(v1::Report& report) const {
+  if (!sampling_) return;
+  v1::SamplingReport& sampling = *report.mutable_sampling();
+  if (obstacle_) sampling.set_exact_because(*obstacle_);
+}
+
 Result EngineStep::Forward(const TensorMap& inputs, const Context& context, Backend& backend) {
   device_ = backend.device();
   Result result;
   workspace_->Run(context, [&](int64_t bytes) {
     scores_ = std::make_shared<Scores>();
+    obstacle_ = ObstacleTo(task(), execution_);
     result = RunForward({inputs, context, backend, Allowed(bytes)});
   });
+  NoteSampling(result.report);
   result.loss = loss_;
   result.scores = scores_;
   return result;
@@ -95,6 +105,11 @@ Gradients EngineStep::Backward(const TensorMap& inputs, const TensorMap& upstrea
   workspace_->Run(context, [&](int64_t bytes) {
     gradients = RunBackward({inputs, context, *backend, Allowed(bytes)}, upstream);
   });
+  NoteSampling(gradients.report);
+  if (sampling_ && !obstacle_ && !gradients.report.sampling().has_entries_per_row()) {
+    gradients.report.mutable_sampling()->set_entries_per_row(0);  // No row had a gradient.
+    gradients.report.mutable_sampling()->set_relative_error(0);
+  }
   return gradients;
 }
 
@@ -111,8 +126,8 @@ std::unique_ptr<Backend> EngineStep::Beside(Backend& backend, const Meanwhile& m
   return side;
 }
 
-TensorMap EngineStep::EnqueueOutputs(const Pending& pending, Backend& backend,
-                                     const Meanwhile& meanwhile) const {
+Result EngineStep::EnqueueOutputs(const Pending& pending, Backend& backend,
+                                  const Meanwhile& meanwhile) const {
   // Run on whatever the scores hold now, only for the outputs' names, types and shapes.
   TensorMap outputs = loss_->Outputs(*scores_);
   HostTask formula{pending.fetches, {}, [loss = loss_, scores = scores_](auto spans) {
@@ -128,12 +143,13 @@ TensorMap EngineStep::EnqueueOutputs(const Pending& pending, Backend& backend,
   }
   if (!meanwhile) {
     backend.Enqueue(std::move(formula));
-    return outputs;
+    return {std::move(outputs)};
   }
   const std::unique_ptr<Backend> side = Beside(backend, meanwhile);
   side->Enqueue(std::move(formula));
-  backend.After(*side->Mark());
-  return outputs;
+  Result result{.outputs = std::move(outputs), .ready = side->Mark()};
+  backend.After(*result.ready);
+  return result;
 }
 
 std::vector<Seed> EngineStep::UnitSeeds(const std::string& output) const {

@@ -40,9 +40,9 @@ class EngineStep : public Step {
   using Meanwhile = std::function<void()>;
 
   // The loss's outputs, on the device. They and `scores_` are filled in stream order, so a trainer
-  // goes on to its backward pass while the GPU is still scoring.
-  TensorMap EnqueueOutputs(const Pending& pending, Backend& backend,
-                           const Meanwhile& meanwhile = nullptr) const;
+  // goes on to its backward pass while the GPU is still scoring. Sets `outputs` and `ready`.
+  Result EnqueueOutputs(const Pending& pending, Backend& backend,
+                        const Meanwhile& meanwhile = nullptr) const;
 
   // Each row's seed for an upstream gradient of 1 on `output`.
   std::vector<Seed> UnitSeeds(const std::string& output) const;
@@ -55,9 +55,12 @@ class EngineStep : public Step {
   const v1::Execution execution_;
   const std::shared_ptr<Workspace> workspace_;
   std::shared_ptr<Scores> scores_;
+  const std::optional<v1::Sampling> sampling_;  // only if there are gradients
+  std::optional<v1::SamplingReport::Obstacle> obstacle_;
 
  private:
   int64_t Allowed(int64_t bytes) const;
+  void NoteSampling(v1::Report& report) const;
   // Enqueues `meanwhile`, and returns a stream that stands where `backend` stood before it.
   std::unique_ptr<Backend> Beside(Backend& backend, const Meanwhile& meanwhile) const;
 

@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -26,6 +27,7 @@ struct Request {
   // The inputs that need a gradient, each with the type to return: float32 or the input's own.
   std::map<std::string, DType> gradients = {};
   v1::Execution execution = {};
+  std::optional<v1::Sampling> sampling = std::nullopt;  // without it, gradients are exact
 };
 
 struct Context {
@@ -42,6 +44,10 @@ struct Context {
   std::function<void(const std::string& input, Tensor& gradient)> place = nullptr;
   // Set if the heads are slices. The other ranks then make the same call.
   Ranks* ranks = nullptr;
+  // The trainer is in another process, and the caller reads Result::scores.
+  bool served = false;
+  // A sampled Backward may return entries in place of the weight's gradient. See EntryNames.
+  bool accept_entries = false;
 
   void CheckInterrupt() const;
 };
@@ -79,9 +85,11 @@ struct Result {
   v1::Report report;
   std::vector<std::string> warnings;
   std::shared_ptr<Step> step;  // null unless gradients were asked for
-  // The engine's alone, for metrics. The scores are ready in stream order.
+  // The engine's alone, for metrics. With Context::served, the scores are ready in stream order.
   std::shared_ptr<const Loss> loss = nullptr;
   std::shared_ptr<const Scores> scores = nullptr;
+  // If set, outputs and scores are ready here already, and the stream goes on to read the inputs.
+  std::shared_ptr<const Marker> ready = nullptr;
 };
 
 // Thread-safe. Failures throw Error and leave nothing held.

@@ -1,4 +1,4 @@
-// A step of a loss with a head, under each of the three plans.
+// A step of a loss with a head, under each of the plans.
 
 #include <algorithm>
 #include <utility>
@@ -7,6 +7,7 @@
 #include "server/engine/logit_sums.h"
 #include "server/engine/products.h"
 #include "server/engine/rank_sums.h"
+#include "server/engine/sparse_products.h"
 
 namespace lossd {
 namespace {
@@ -19,6 +20,8 @@ constexpr int64_t kPieceRows = 2048;
 constexpr int64_t kShardedRows = 8192;
 
 constexpr int64_t kUsualVocab = 1 << 17;
+// From a server's reply to the trainer's Backward, while the two take turns on one GPU.
+constexpr int64_t kPausesAway = 5;
 
 // Rows whose hidden gradient takes a large GPU about as long as the host takes over a formula, in
 // whole waves of 128 tiles of 128 x 256.
@@ -72,6 +75,21 @@ void ScatterRows(const BoundModel& model, const Matrix& sums, float scale, const
                           {sums, seconds.data(), nullptr, scale}});
 }
 
+// Straight from the statistics, so that the device need not wait for the host.
+Tensor LogpByPosition(const Task& task, const Scorer& scorer) {
+  Backend& backend = scorer.model().backend;
+  Tensor logp = Allocated(backend, {DType::kF32, task.shape});
+  const int64_t positions = Elements(task.shape);
+  const bool masked = task.rows() < positions;
+  if (masked) backend.Zero(logp.data, logp.bytes());
+  const auto places = masked ? DeviceArray(backend, task.positions) : DeviceArray<int32_t>();
+  backend.Run(CombineRows{task.rows(),
+                          {logp.data, DType::kF32, positions, 1, 1},
+                          places.data(),
+                          {LogpColumn(scorer.latest_stats(), task.rows())}});
+  return logp;
+}
+
 class HeadStep : public EngineStep {
  public:
   using EngineStep::EngineStep;
@@ -79,20 +97,21 @@ class HeadStep : public EngineStep {
  private:
   Result RunForward(const Call& call) override {
     const std::unique_ptr<Scorer> scorer = MakeScorer(call, true);
+    if (sampling_ && !obstacle_ && task().rows() > 0) {
+      if (std::optional<Result> result = RunSampled(call, *scorer)) return std::move(*result);
+    }
     const int64_t rows = task().rows();
     Ranks* ranks = call.context.ranks;
-    plan_ = Agreed(ranks, PlanStep(ProblemOf(*scorer, rows), call.workspace_bytes, execution_));
+    Problem problem = ProblemOf(*scorer, rows);
+    problem.pause_rows = PauseRows(scorer->model());
+    if (call.context.served && execution_.work_ahead()) problem.pauses_away = kPausesAway;
+    plan_ = Agreed(ranks, PlanStep(problem, call.workspace_bytes, execution_));
     if (ranks != nullptr) {
       plan_.score_rows = std::min(plan_.score_rows, kShardedRows);
       // The weight's product, if there is one, hides the sum of the hidden gradient.
       if (!Wants(task().model.weight))
         plan_.product_rows = std::min(plan_.product_rows, kShardedRows / 2);
     }
-    const int64_t early_rows = Agreed(ranks, EarlyRows(scorer->model(), call.workspace_bytes));
-    const int64_t early_bytes =
-        Scratch::Bytes(DType::kF32, early_rows, scorer->model().weight.cols);
-    plan_.held_bytes += early_bytes;
-    plan_.working_bytes += early_bytes;
     if (call.context.piecewise) plan_.score_rows = std::min(plan_.score_rows, kPieceRows);
     workspace_->MakeRoom(plan_.working_bytes);
 
@@ -111,38 +130,81 @@ class HeadStep : public EngineStep {
     }
     if (task().logit_sums)
       EnqueueLogitSums(task(), call.inputs, scorer->model(), *scores_, pending);
-    if (early_rows > 0) {
-      cache.early = Scratch(call.backend, DType::kF32, early_rows, scorer->model().weight.cols);
+    if (plan_.early_rows > 0) {
+      cache.early = Scratch(call.backend, DType::kF32, plan_.early_rows, problem.width);
     }
-    Result result{EnqueueOutputs(pending, call.backend, Early(scorer->model(), cache, 0)),
-                  ReportOf(plan_.kind, *scorer, rows, chunks, plan_.working_bytes)};
+    const bool only_logp = !task().logp_output.empty() && gradients_.empty() && rows > 0;
+    Result result = only_logp && !call.context.served
+                        ? Result{{{task().logp_output, LogpByPosition(task(), *scorer)}}}
+                        : EnqueueOutputs(pending, call.backend,
+                                         Early(scorer->model(), cache, {0, plan_.early_split}));
+    result.report = ReportOf(plan_.kind, *scorer, rows, chunks, plan_.working_bytes);
+    if (!execution_.work_ahead()) result.ready = nullptr;
     if (plan_.kind == Execution::KEEP || plan_.kind == Execution::ROW_CHUNKS) {
       cache_ = workspace_->Keep(std::move(cache));
     }
     return result;
   }
 
-  // The product of a kept row with the weight needs no seed. So the first rows' are formed while
-  // the host works out the outputs, and then the seeds, at the risk that some turn out to be zero.
-  int64_t EarlyRows(const BoundModel& model, int64_t workspace_bytes) const {
-    if (plan_.kind != Execution::KEEP || !Wants(task().model.hidden) || task().smooths) return 0;
-    // A CPU never waits for the host, and goes this way only in forced chunks, for tests.
-    int64_t each = model.backend.device().is_cpu() ? 0 : RowsForAPause(model.weight);
-    if (execution_.has_max_rows())
-      each = each == 0 ? execution_.max_rows() : std::min(each, execution_.max_rows());
-    const int64_t rows = std::min(2 * std::min(each, task().rows()), task().rows());
-    const int64_t bytes = Scratch::Bytes(DType::kF32, rows, model.weight.cols);
-    return plan_.working_bytes + bytes <= workspace_bytes ? rows : 0;
+  // Nothing, and an obstacle, if the step is better run by an exact plan from the start.
+  std::optional<Result> RunSampled(const Call& call, Scorer& scorer) {
+    std::optional<Sampler> sampler = Probe(call, scorer);
+    if (!sampler) return {};
+    Pending pending = sampler->ScoreTheRest();
+    if (task().logit_sums) EnqueueLogitSums(task(), call.inputs, scorer.model(), *scores_, pending);
+    Result result = EnqueueOutputs(pending, call.backend);
+    const std::shared_ptr<const Sample> sample = sampler->Finish();
+    if (sample) {
+      plan_.kind = Execution::SAMPLED;
+      plan_.held_bytes = sample->bytes;
+      cache_ = workspace_->Keep({.sample = sample, .bytes = sample->bytes});
+    } else {
+      obstacle_ = sampler->obstacle();
+    }
+    result.report =
+        ReportOf(plan_.kind, scorer, task().rows(), sampler->chunks(), plan_.working_bytes);
+    return result;
   }
 
-  // For one of the two pauses. If no rows are left for later, the second lasts until the factors
-  // are ready too. A few rows are not worth reading the weight twice.
-  static Meanwhile Early(const BoundModel& model, const Cache& cache, int pause) {
-    const int64_t all = cache.early.rows;
-    const int64_t split =
-        all < cache.kept.rows ? all / 2 : std::min(all, RoundUp(all / 3 + 1, 256));
-    const RowRange rows = pause == 0 ? RowRange{0, split} : RowRange{split, all};
-    if (rows.size() == 0) return nullptr;
+  // A sampler past its first chunk, or an obstacle. Leaves `plan_` at recomputing.
+  std::optional<Sampler> Probe(const Call& call, Scorer& scorer) {
+    std::optional<SamplePlan> plan = Agreed(
+        call.context.ranks, PlanSample(ProblemOf(scorer, task().rows()), sampling_->threshold(),
+                                       call.workspace_bytes, execution_));
+    plan_ = {.kind = Execution::RECOMPUTE, .working_bytes = plan ? plan->working_bytes : 0};
+    if (!plan) {
+      obstacle_ = v1::SamplingReport::WORKSPACE;
+      return {};
+    }
+    workspace_->MakeRoom(plan->working_bytes);
+    Sampler sampler(scorer, task().rows(), *sampling_, *plan,
+                    workspace_->OpenSide(call.backend.device()));
+    if (sampler.Probe()) return sampler;
+    obstacle_ = sampler.obstacle();
+    return {};
+  }
+
+  // For a second Backward, or after eviction. Null, and an obstacle, if there is now less room.
+  std::shared_ptr<const Sample> SampleAgain(const Call& call, Scorer& scorer) {
+    std::optional<Sampler> sampler = Probe(call, scorer);
+    if (!sampler) return nullptr;
+    sampler->ScoreTheRest();
+    std::shared_ptr<const Sample> sample = sampler->Finish();
+    if (!sample) obstacle_ = sampler->obstacle();
+    return sample;
+  }
+
+  int64_t PauseRows(const BoundModel& model) const {
+    if (task().smooths) return 0;
+    // A CPU never waits for the host, and has pauses only in forced chunks, for tests.
+    const int64_t rows = model.backend.device().is_cpu() ? 0 : RowsForAPause(model.weight);
+    if (!execution_.has_max_rows()) return rows;
+    return std::min(rows == 0 ? task().rows() : rows, execution_.max_rows());
+  }
+
+  // See Plan::early_rows.
+  static Meanwhile Early(const BoundModel& model, const Cache& cache, RowRange rows) {
+    if (!cache.early || rows.size() == 0) return nullptr;
     return [&model, &cache, rows] {
       model.backend.Multiply({cache.kept.Rows(rows.begin, rows.size()), false, model.weight, false,
                               cache.early.Rows(rows.begin, rows.size())});
@@ -190,22 +252,23 @@ class HeadStep : public EngineStep {
     Cache cache = cache_ ? std::move(*cache_) : Cache();
     cache_.reset();
     Ranks* ranks = call.context.ranks;
-    const bool cached = cache.kept || cache.hidden || cache.weight || cache.bias;
+    const bool cached = cache.kept || cache.hidden || cache.weight || cache.bias || cache.sample;
     if (ranks != nullptr && !ranks->All(cached)) cache = {};
-    if (cache.bytes > 0) workspace_->MakeRoom(plan_.working_bytes);
+    if (cache.bytes > 0) {
+      workspace_->MakeRoom(cache.sample ? cache.bytes / sizeof(Pick) * kWorkingBytesPerEntry
+                                        : plan_.working_bytes);
+    }
 
     Backend& backend = call.backend;
     const std::unique_ptr<Scorer> scorer = MakeScorer(call, false);
+    // Before the gradients exist, whose room it needs.
+    if (sampling_ && !obstacle_ && task().rows() > 0 && !cache.sample) {
+      cache.sample = SampleAgain(call, *scorer);
+    }
     Gradients result;
-    const auto output = [&](const std::string& input) {
-      if (!Wants(input)) return Matrix();
-      Tensor& gradient = result.tensors[input] = GradientLike(input);
-      if (call.context.place && !gradient.slice) call.context.place(input, gradient);
-      if (gradient.data == nullptr) gradient = Allocated(backend, gradient);
-      return gradient.matrix();
-    };
+    const auto output = [&](const std::string& input) { return Output(call, input, result); };
     const Matrix hidden = output(task().model.hidden);
-    const Matrix weight = output(task().model.weight);
+    const Matrix weight = cache.sample ? Matrix() : output(task().model.weight);
     const Matrix bias = output(task().model.bias);
 
     float scale = 1;
@@ -231,16 +294,53 @@ class HeadStep : public EngineStep {
       }
       RankSum across(ranks, backend, cache.hidden);
       if (across) sinks.on_final = [&](int64_t rows) { across.Start(rows); };
-      const std::vector<Seed> seeds = Seeds(upstream, backend, Early(scorer->model(), cache, 1));
-      result.report =
-          Multiply(call, *scorer, seeds, std::move(cache.kept), std::move(cache.early), sinks);
-      across.Finish();
+      const RowRange early{plan_.early_split, plan_.early_rows};
+      const std::vector<Seed> seeds =
+          Seeds(upstream, backend, Early(scorer->model(), cache, early));
+      if (cache.sample) {
+        MultiplySample(call, *scorer, seeds, *cache.sample, sinks, across, result);
+      } else {
+        result.report =
+            Multiply(call, *scorer, seeds, std::move(cache.kept), std::move(cache.early), sinks);
+        across.Finish();
+      }
     }
     if (cache.bias && ranks != nullptr)
       cache.bias = WholeRow(scorer->model(), cache.bias, bias.cols);
     if (cache.hidden) ScatterRows(scorer->model(), cache.hidden, scale, hidden);
     if (cache.bias) CopyRows(backend, bias, cache.bias, scale);
     return result;
+  }
+
+  // Adds the gradient of `input` to `result`, uninitialised. Absent if it is not wanted.
+  Matrix Output(const Call& call, const std::string& input, Gradients& result) const {
+    if (!Wants(input)) return {};
+    Tensor& gradient = result.tensors[input] = GradientLike(input);
+    if (call.context.place && !gradient.slice) call.context.place(input, gradient);
+    if (gradient.data == nullptr) gradient = Allocated(call.backend, gradient);
+    return gradient.matrix();
+  }
+
+  // Adds the weight's gradient, or the entries for it, and the report to `result`.
+  void MultiplySample(const Call& call, const Scorer& scorer, const std::vector<Seed>& seeds,
+                      const Sample& sample, Sinks sinks, RankSum& across, Gradients& result) const {
+    const std::string& weight = task().model.weight;
+    const Selection selection = Select({0, task().rows()}, seeds, call.context.ranks);
+    result.report = ReportOf(Execution::SAMPLED, scorer, selection.size(), 1, sample.bytes);
+    if (selection.size() == 0) {
+      sinks.weight = Output(call, weight, result);
+      Clear(call.backend, sinks);
+      return across.Finish();
+    }
+    const bool may_export = call.context.accept_entries && Wants(weight);
+    SparseProducts products(scorer, task(), *scores_, sample, selection, may_export);
+    const bool exports =
+        may_export && products.entries() * kEntryBytes < GradientLike(weight).bytes();
+    if (!exports) sinks.weight = Output(call, weight, result);
+    products.Multiply(sinks, exports);
+    across.Finish();
+    if (exports) products.Export(weight, result.tensors);
+    *result.report.mutable_sampling() = products.Estimate(sinks.hidden);
   }
 
   // From the kept matrix if it can serve, else by recomputing.

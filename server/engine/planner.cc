@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "kernels/fail.h"
-#include "kernels/matrix.h"
+#include "kernels/sparse/draw.h"
 #include "server/engine/size.h"
 
 namespace lossd {
@@ -20,6 +20,9 @@ constexpr int64_t kBalanceRows = 1024;
 constexpr double kRidgeRows = 128;
 // Larger tiles are no faster, and would evict what other steps keep.
 constexpr int64_t kLargestTileBytes = int64_t{768} << 20;
+// A chunk that is sampled: more rows score no faster, and its room beyond the gradients' is small.
+constexpr int64_t kSampledRows = 4096;
+constexpr int64_t kSampledBytes = int64_t{512} << 20;
 
 int64_t Capped(int64_t size, int64_t limit) { return limit > 0 ? std::min(size, limit) : size; }
 
@@ -55,6 +58,23 @@ std::optional<Plan> FitKept(const Problem& p, int64_t rows, int64_t room, bool f
       plan.held_bytes + std::max({plan.score_rows * p.costs.score_per_row, scaled_hidden,
                                   p.hidden_gradient ? plan.product_rows * SumsPerRow(p) : 0});
   return plan;
+}
+
+void AddEarlyRows(const Problem& p, int64_t workspace, Plan& plan) {
+  if (!p.hidden_gradient) return;
+  for (const int64_t away : {p.pauses_away, int64_t{0}}) {
+    const int64_t rows = std::min((2 + away) * p.pause_rows, p.rows);
+    if (plan.working_bytes + rows * SumsPerRow(p) > workspace) continue;
+    plan.early_rows = rows;
+    // If no rows are left for later, the second pause lasts until the factors are ready too. A few
+    // rows are not worth reading the weight twice.
+    const int64_t third = std::min(rows, RoundUp(rows / 3 + 1, kTile));
+    plan.early_split =
+        rows < p.rows ? rows - p.pause_rows : std::max(third, rows - 2 * p.pause_rows);
+    plan.held_bytes += rows * SumsPerRow(p);
+    plan.working_bytes += rows * SumsPerRow(p);
+    return;
+  }
 }
 
 // In products: each block of logits rereads the weights, and each chunk the fp32 weight gradient.
@@ -165,8 +185,30 @@ Sweep PlanSweep(const Problem& problem, int64_t workspace, const Execution& limi
   return *best;
 }
 
+std::optional<SamplePlan> PlanSample(const Problem& problem, double threshold, int64_t workspace,
+                                     const Execution& limits) {
+  const int64_t slots = SlotsFor(problem.vocab, threshold);
+  const int64_t per_row = KeptPerRow(problem) + slots * sizeof(Pick) + problem.costs.score_per_row;
+  // The chunk is gone before the gradients exist, so it may use their room.
+  const int64_t room = std::min(workspace / 2, kSampledBytes) + problem.gradient_bytes;
+  const int64_t most = Capped(std::min(room / per_row, kSampledRows), limits.max_rows());
+  if (most == 0) return {};
+  const int64_t first = std::min(
+      {problem.rows, most, std::clamp(problem.rows / 16 / kTile * kTile, kTile, 4 * kTile)});
+  const int64_t chunk = std::max(first, EvenPart(problem.rows - first, most));
+  return SamplePlan{.first_rows = first,
+                    .twin_rows = std::min(first, kTile),
+                    .chunk_rows = chunk,
+                    .score_rows = std::min(chunk, problem.costs.best_rows),
+                    .slots = slots,
+                    .most_entries = std::min<int64_t>(workspace / kWorkingBytesPerEntry, 1 << 30),
+                    .working_bytes = std::min(workspace, chunk * per_row),
+                    .forced = limits.plan() == Execution::SAMPLED};
+}
+
 Plan PlanStep(const Problem& problem, int64_t workspace, const Execution& limits) {
-  const Execution::Plan wanted = limits.plan();
+  const Execution::Plan wanted =
+      limits.plan() == Execution::SAMPLED ? Execution::AUTO : limits.plan();
   if (!problem.any_gradient() || problem.rows == 0 || wanted == Execution::RECOMPUTE) {
     const int64_t rows = ScoreRows(problem, problem.rows, workspace, limits);
     if (rows == 0 && problem.rows > 0) TooSmall(workspace, problem.costs.score_per_row);
@@ -182,6 +224,7 @@ Plan PlanStep(const Problem& problem, int64_t workspace, const Execution& limits
   std::optional<Plan> plan;
   if (problem.can_keep && wanted != Execution::ROW_CHUNKS) {
     plan = FitKept(problem, problem.rows, workspace, forced, limits);
+    if (plan) AddEarlyRows(problem, workspace, *plan);
   }
   if (!plan && problem.can_keep && problem.reduced && wanted != Execution::KEEP) {
     plan = FitRowChunks(problem, workspace, forced, limits);

@@ -15,10 +15,7 @@ class HiddenWriter {
       : model_(model), out_(sinks.hidden), on_final_(sinks.on_final) {
     if (!out_) return;
     if (!sinks.accumulate && selection.size() < out_.rows) Clear(model.backend, out_);
-    std::vector<int32_t> rows = selection.rows;
-    if (sinks.hidden_rows != nullptr) {
-      for (int32_t& row : rows) row = (*sinks.hidden_rows)[row];
-    }
+    std::vector<int32_t> rows = sinks.HiddenRowsOf(selection);
     rows_ = DeviceArray(model.backend, rows);
     if (on_final_) {
       lowest_ = std::move(rows);
@@ -156,6 +153,14 @@ class Sweeper {
 };
 
 }  // namespace
+
+std::vector<int32_t> Sinks::HiddenRowsOf(const Selection& selection) const {
+  std::vector<int32_t> rows = selection.rows;
+  if (hidden_rows != nullptr) {
+    for (int32_t& row : rows) row = (*hidden_rows)[row];
+  }
+  return rows;
+}
 
 Selection Select(RowRange range, std::span<const Seed> seeds, Ranks* ranks) {
   Selection selection;

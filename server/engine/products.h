@@ -14,6 +14,8 @@ struct Sinks {
   bool accumulate = false;  // an earlier chunk has written all three, in fp32
   // Told, in stream order, how many of the first rows of `hidden` are final.
   std::function<void(int64_t)> on_final = nullptr;
+
+  std::vector<int32_t> HiddenRowsOf(const Selection& selection) const;
 };
 
 // The rows of `range` whose seeds are not zero, in order. Any ranks must all find the same.

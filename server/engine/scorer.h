@@ -49,6 +49,9 @@ class Scorer {
   // The results belong in the step's Scores.
   [[nodiscard]] virtual Pending Score(RowRange rows, const Matrix& kept, int64_t block_rows) = 0;
 
+  // Of the rows that Score was last given, on the device. Null unless they are a softmax's.
+  virtual RowStats* latest_stats() const { return nullptr; }
+
   // Whether what Score keeps is enough for this seed.
   virtual bool KeptServes(const Seed& seed) const = 0;
   // Whether Complete must rewrite the kept matrix, which otherwise is M already.
@@ -73,6 +76,15 @@ struct ScorerInputs {
 
 std::unique_ptr<Scorer> MakeSoftmaxScorer(const ScorerInputs& inputs);
 std::unique_ptr<Scorer> MakeDistilScorer(const ScorerInputs& inputs);
+
+// Of one of a softmax task's rows. The target counts from the start of the model's slice.
+Coefficients CoefficientsFor(const Task& task, const Scores& scores, const BoundModel& model,
+                             int32_t row, const Seed& seed);
+
+inline Matrix LogpColumn(RowStats* stats, int64_t rows) {
+  static_assert(offsetof(RowStats, logp) == 0);
+  return {stats, DType::kF32, rows, 1, sizeof(RowStats) / sizeof(float)};
+}
 
 // The power of two that brings `largest` to at most kHeadroom. Dividing by it is exact.
 inline float UnitFor(float largest) {

@@ -49,11 +49,13 @@ class SoftmaxScorer : public Scorer {
       const auto stats = Enqueue(*reference_, rows, block_rows, targets, {});
       fetch(LogpOf(stats, rows.size()), in_.scores.reference_logp);
     }
-    const auto stats = Enqueue(policy_, rows, block_rows, targets, kept);
-    fetch(LogpOf(stats, rows.size()), in_.scores.logp);
-    if (in_.task.all_stats || in_.for_gradients) fetch(stats.buffer(), in_.scores.stats);
+    stats_ = Enqueue(policy_, rows, block_rows, targets, kept);
+    fetch(LogpOf(stats_, rows.size()), in_.scores.logp);
+    if (in_.task.all_stats || in_.for_gradients) fetch(stats_.buffer(), in_.scores.stats);
     return pending;
   }
+
+  RowStats* latest_stats() const override { return stats_.data(); }
 
   // 16 bits of p give ln p too coarsely for the entropy's gradient, and the slope of a softcap
   // cannot be told apart from p again.
@@ -109,10 +111,8 @@ class SoftmaxScorer : public Scorer {
 
   // Most formulas read nothing else, and the GPU idles while the host reads.
   Buffer LogpOf(const DeviceArray<RowStats>& stats, int64_t rows) const {
-    static_assert(offsetof(RowStats, logp) == 0);
     const Tensor logp = Allocated(in_.backend, {DType::kF32, {rows, 1}});
-    CopyRows(in_.backend, logp.matrix(),
-             {stats.data(), DType::kF32, rows, 1, sizeof(RowStats) / sizeof(float)});
+    CopyRows(in_.backend, logp.matrix(), LogpColumn(stats.data(), rows));
     return logp.owner;
   }
 
@@ -152,10 +152,7 @@ class SoftmaxScorer : public Scorer {
   }
 
   Coefficients CoefficientsOf(int32_t row, const Seed& seed) const {
-    const std::vector<float>& weights = in_.task.class_weights;
-    const int32_t target = in_.task.targets[row];
-    return Differentiate(in_.scores.stats[row], seed, policy_.ColumnOf(target),
-                         weights.empty() ? 1 : weights[target], policy_.options.transform);
+    return CoefficientsFor(in_.task, in_.scores, policy_, row, seed);
   }
 
   std::vector<Coefficients> CoefficientsOf(const Selection& selection) const {
@@ -220,9 +217,18 @@ class SoftmaxScorer : public Scorer {
   ScorerInputs in_;
   BoundModel policy_;
   std::optional<BoundModel> reference_;
+  DeviceArray<RowStats> stats_;
 };
 
 }  // namespace
+
+Coefficients CoefficientsFor(const Task& task, const Scores& scores, const BoundModel& model,
+                             int32_t row, const Seed& seed) {
+  const int32_t target = task.targets[row];
+  return Differentiate(scores.stats[row], seed, model.ColumnOf(target),
+                       task.class_weights.empty() ? 1 : task.class_weights[target],
+                       model.options.transform);
+}
 
 std::unique_ptr<Scorer> MakeSoftmaxScorer(const ScorerInputs& inputs) {
   return std::make_unique<SoftmaxScorer>(inputs);

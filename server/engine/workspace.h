@@ -12,6 +12,8 @@
 
 namespace lossd {
 
+struct Sample;
+
 // What a step keeps for its Backward. Eviction empties it.
 struct Cache {
   Scratch kept;    // the keep plan's matrix
@@ -19,6 +21,7 @@ struct Cache {
   Scratch hidden;  // the row-chunk plan's fp32 sums
   Scratch weight;
   Scratch bias;
+  std::shared_ptr<const Sample> sample;  // the sampled plan's entries
   int64_t bytes = 0;
 };
 

@@ -18,6 +18,7 @@ class Logprobs : public Loss {
     inputs.ReadModel(task_, {"hidden", "weight", "bias"}, 0, TransformOf(options));
     AddUnmaskedRows(task_, inputs, "mask", "ids");
     task_.all_stats = wanted_ != std::set<int>{Options::LOGP};
+    if (!task_.all_stats) task_.logp_output = NameOf(Options::LOGP);
     task_.extras = wanted_.contains(Options::IS_TOP1) || wanted_.contains(Options::MEAN_LOGITS);
     task_.differentiable.clear();
     for (const int output : {Options::LOGP, Options::ENTROPY}) {

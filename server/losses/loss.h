@@ -53,10 +53,11 @@ struct Task {
   // The outputs that have a gradient, with their shapes.
   std::map<std::string, Shape> differentiable = {{"loss", {}}};
 
-  bool all_stats = false;   // Scores::stats is read
-  bool extras = false;      // RowStats::argmax() and logit_sum are read
-  bool smooths = false;     // Seed::logit_sum is used
-  bool logit_sums = false;  // Scores::product_sums and bias_sum are read
+  std::string logp_output = {};  // set if the only output is each position's logp, or 0
+  bool all_stats = false;        // Scores::stats is read
+  bool extras = false;           // RowStats::argmax() and logit_sum are read
+  bool smooths = false;          // Seed::logit_sum is used
+  bool logit_sums = false;       // Scores::product_sums and bias_sum are read
   std::vector<float> class_weights;
   Distillation distillation;
   Pairwise pairwise{};

@@ -72,6 +72,9 @@ struct OpenStep {
   Worker* worker = nullptr;
   std::shared_ptr<Step> step;
   std::shared_ptr<const Loss> loss;
+  bool sampled = false;
+  // Waits for the work that Forward left running. Last, so that the inputs outlive it.
+  std::shared_ptr<void> ahead;
 
   int64_t GradientBytes(const std::string& name, DType dtype) const {
     const Tensor& input = request.inputs.at(name);

@@ -21,7 +21,8 @@ Context ContextFor(ServerCall& call, const Placement& placement, bool piecewise)
     }
     return call.cancelled();
   };
-  return {placement, interrupted, nullptr, piecewise};
+  return {
+      .placement = placement, .interrupted = interrupted, .piecewise = piecewise, .served = true};
 }
 
 // Of one row's product with a model's head.
@@ -54,6 +55,7 @@ Worker::Running RunForward(ServerCall& call, OpenStep& open, bool piecewise,
   Worker::Running running = open.worker->Run(call.tenant, job, [&] { return call.cancelled(); });
   open.step = std::move(result.step);
   open.loss = result.loss;
+  open.sampled = result.report.plan() == v1::Execution::SAMPLED;
 
   const Task& task = open.loss->task();
   double per_row = 0;
@@ -70,10 +72,11 @@ Worker::Running RunForward(ServerCall& call, OpenStep& open, bool piecewise,
 Worker::Running RunBackward(ServerCall& call, OpenStep& open, const TensorMap& upstream,
                             bool piecewise, Gradients& gradients,
                             const std::function<void(Backend&)>& then,
-                            const decltype(Context::place)& place) {
+                            const decltype(Context::place)& place, bool accept_entries) {
   const auto job = [&](Engine& /*engine*/, const Placement& placement) {
     Context context = ContextFor(call, placement, piecewise);
     context.place = place;
+    context.accept_entries = accept_entries;
     gradients = open.step->Backward(open.request.inputs, upstream, context);
     if (then) then(*OpenBackend(placement));
   };
@@ -81,7 +84,10 @@ Worker::Running RunBackward(ServerCall& call, OpenStep& open, const TensorMap& u
 
   const Task& task = open.loss->task();
   const v1::Report& report = gradients.report;
-  if (report.plan() != v1::Execution::ROW_CHUNKS) {
+  if (report.plan() == v1::Execution::SAMPLED) {
+    call.record.flops += GradientProducts(open) * 2.0 * report.sampling().entries_per_row() *
+                         open.request.inputs.at(task.model.weight).cols() * report.rows();
+  } else if (report.plan() != v1::Execution::ROW_CHUNKS) {
     const int products = GradientProducts(open) + int{report.plan() == v1::Execution::RECOMPUTE};
     call.record.flops += products * RowFlops(open, task.model) * report.rows();
   }

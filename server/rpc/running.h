@@ -19,7 +19,8 @@ Worker::Running RunForward(ServerCall& call, OpenStep& open, bool piecewise,
 Worker::Running RunBackward(ServerCall& call, OpenStep& open, const TensorMap& upstream,
                             bool piecewise, Gradients& gradients,
                             const std::function<void(Backend&)>& then = nullptr,
-                            const decltype(Context::place)& place = nullptr);
+                            const decltype(Context::place)& place = nullptr,
+                            bool accept_entries = false);
 
 // Whether it fits `workspace_bytes` under any plan that it may be given.
 bool IsSmall(const Request& request, int64_t workspace_bytes);

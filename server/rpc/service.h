@@ -68,6 +68,7 @@ class Service final : public v1::Lossd::Service {
   std::shared_ptr<OpenStep> Admit(ServerCall& call, const v1::Call& message,
                                   const lossd::Lease* lease, wire::Announced& announced);
   void NoteForward(ServerCall& call, OpenStep& open, const Result& result);
+  void NoteBackward(const OpenStep& open, const v1::Report& report);
 
   void LoadHeads(const std::vector<std::string>& specs);
   HeadPtr PutCached(ServerCall& call, ServerStream<v1::PutHeadResponse, v1::PutHeadRequest>& stream,

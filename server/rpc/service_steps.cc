@@ -56,6 +56,7 @@ std::shared_ptr<OpenStep> Service::Admit(ServerCall& call, const v1::Call& messa
   open->repeat = message.repeat();
   Request& request = open->request;
   request = {.loss = message.loss(), .inputs = {}, .execution = message.execution()};
+  if (message.has_sampling()) request.sampling = message.sampling();
   std::map<std::string, Tensor> to_convert;
   for (const auto& [name, tensor] : message.inputs()) {
     const bool has_bytes = tensor.has_data() || tensor.values_size() > 0 || tensor.streamed();
@@ -117,6 +118,10 @@ void Service::NoteForward(ServerCall& call, OpenStep& open, const Result& result
   activity_[call.tenant].tokens += call.record.tokens;
 }
 
+void Service::NoteBackward(const OpenStep& open, const v1::Report& report) {
+  if (report.has_sampling()) telemetry_.ObserveSampling(open.run, report.sampling());
+}
+
 grpc::Status Service::Compute(Rpc* rpc, const v1::ComputeRequest* request,
                               v1::ComputeResponse* response) {
   return Handle("Compute", *rpc, [&](ServerCall& call) {
@@ -160,6 +165,7 @@ grpc::Status Service::Compute(Rpc* rpc, const v1::ComputeRequest* request,
     call.EndStage(&CallRecord::send_seconds);
     *response->mutable_report()->mutable_stages() = call.stages();
     NoteForward(call, *open, result);
+    NoteBackward(*open, gradients.report);
   });
 }
 
@@ -199,7 +205,12 @@ grpc::Status Service::Forward(Rpc* rpc,
       call.EndStage(&CallRecord::receive_seconds);
       running.emplace(RunForward(call, *open, piecewise, nullptr, result));
     }
-    running->Wait();
+    if (result.ready) {
+      open->ahead = std::make_shared<Worker::Running>(std::move(*running));
+      result.ready->Wait();
+    } else {
+      running->Wait();
+    }
     call.EndStage(&CallRecord::compute_seconds);
 
     v1::ForwardResponse response;
@@ -276,9 +287,10 @@ grpc::Status Service::Backward(Rpc* rpc,
     const auto sum = [&](Backend& backend) {
       if (summing) summing->Apply(backend, gradients.tensors);
     };
+    const bool entries = begin.accept_entries() && open->sampled && !summing;
     Worker::Running running =
         RunBackward(call, *open, reception.incoming().tensors(), piecewise, gradients, sum,
-                    summing ? nullptr : delivery.InRegion(sizes));
+                    summing || entries ? nullptr : delivery.InRegion(sizes), entries);
     if (!piecewise) running.Wait();
 
     v1::BackwardResponse response;
@@ -295,6 +307,7 @@ grpc::Status Service::Backward(Rpc* rpc,
     running.Wait();
     call.EndStage(&CallRecord::compute_seconds);
     delivery.Finish(*stream);
+    NoteBackward(*open, gradients.report);
     WriteStages(*stream, call);
   });
 }

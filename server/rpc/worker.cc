@@ -9,8 +9,7 @@
 namespace lossd {
 namespace {
 
-// Longer than the gap between a Forward and its Backward usually is.
-constexpr auto kIdleBeforeTrim = std::chrono::seconds(2);
+constexpr auto kIdleBeforeTrim = std::chrono::seconds(kIdleSecondsBeforeTrim);
 
 }  // namespace
 

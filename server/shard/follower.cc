@@ -13,8 +13,6 @@ namespace {
 
 using talk::Order;
 
-constexpr double kIdleSecondsBeforeTrim = 2;
-
 class Follower {
  public:
   explicit Follower(const Options& options)
@@ -77,9 +75,11 @@ class Follower {
     } else if (order.has_forward()) {
       Forward(order.id(), order.forward());
     } else {
+      Context context = context_;
+      context.accept_entries = order.backward().accept_entries();
       const Gradients gradients =
           steps_.at(order.backward().step())
-              ->Backward({}, TensorsOf(order.backward().upstream()), context_);
+              ->Backward({}, TensorsOf(order.backward().upstream()), context);
       for (const auto& [name, gradient] : gradients.tensors) {
         if (gradient.slice) matrices_[order.id()] = gradient;
       }
@@ -92,6 +92,7 @@ class Follower {
     for (const auto& [name, dtype] : order.gradients()) {
       request.gradients[name] = static_cast<DType>(dtype);
     }
+    if (order.has_sampling()) request.sampling = order.sampling();
     Result result = ForwardTogether(group_, *engine_, std::move(request), context_);
     if (result.step) steps_[id] = std::move(result.step);
   }

@@ -40,6 +40,7 @@ class LeadingStep : public Step {
                      const Context& context) override {
     talk::Order order;
     order.mutable_backward()->set_step(id());
+    order.mutable_backward()->set_accept_entries(context.accept_entries);
     Announce(upstream, *order.mutable_backward()->mutable_upstream());
     Gradients gradients;
     Tensor* of_head = nullptr;
@@ -89,6 +90,7 @@ Result Leader::Forward(Engine& engine, const Request& request, const Context& co
   talk::Order::Forward& forward = *order.mutable_forward();
   *forward.mutable_loss() = request.loss;
   *forward.mutable_execution() = request.execution;
+  if (request.sampling) *forward.mutable_sampling() = *request.sampling;
   Announce(request.inputs, *forward.mutable_inputs());
   for (const auto& [name, dtype] : request.gradients) {
     (*forward.mutable_gradients())[name] = static_cast<int>(dtype);

@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include "kernels/fail.h"
+#include "server/losses/options.h"
 #include "server/telemetry/logging.h"
 
 namespace lossd {
@@ -118,6 +119,20 @@ void RunTable::Observe(const std::string& name, const v1::Training& training, Ti
   run->ratio_sum = run->ratio_sum.value_or(0) + training.ratios().sum();
 }
 
+void RunTable::ObserveSampling(const std::string& name, const v1::SamplingReport& report,
+                               Time now) {
+  const std::lock_guard lock(mutex_);
+  // Its Forward has given the run a place, or has been counted as dropped.
+  const auto found = runs_.find(RunLabel(name));
+  if (found == runs_.end()) return;
+  Run& run = found->second;
+  run.seen = now;
+  *run.summary.mutable_sampling() = report;
+  ++run.sampling_outcomes[report.has_exact_because()
+                              ? Spelling(v1::SamplingReport::Obstacle_Name(report.exact_because()))
+                              : "sampled"];
+}
+
 std::vector<v1::RunSummary> RunTable::List(Time now) {
   const std::lock_guard lock(mutex_);
   Expire(now);
@@ -148,6 +163,18 @@ void RunTable::Collect(Families& out, Time now) {
                 run.summary.non_finite(), labels);
     out.Gauge("lossd_run_idle_seconds", "Time since the run's last call or report.",
               std::max(Seconds(now - run.seen), 0.0), labels);
+    for (const auto& [outcome, count] : run.sampling_outcomes) {
+      out.Counter("lossd_sampling_steps_total",
+                  "Backward passes that asked for sampling: sampled, or why they were exact.",
+                  count, {labels[0], {"outcome", outcome}});
+    }
+    if (const v1::SamplingReport& latest = run.summary.sampling(); latest.has_entries_per_row()) {
+      out.Gauge("lossd_sampling_entries_per_row", "The latest step's sampled entries in a row.",
+                latest.entries_per_row(), labels);
+      out.Gauge("lossd_sampling_relative_error",
+                "The latest step's estimate of its gradients' relative error.",
+                latest.relative_error(), labels);
+    }
     if (run.ratio_sum) {
       out.Histogram("lossd_importance_ratio", "Each token's probability over its old one.",
                     kRatioBounds, run.ratio_counts, *run.ratio_sum, labels);

@@ -29,6 +29,7 @@ class RunTable {
 
   // Refuses impossible values. Drops the step if its run finds no place.
   void Observe(const std::string& name, const v1::Training& training, Time now);
+  void ObserveSampling(const std::string& name, const v1::SamplingReport& report, Time now);
   std::vector<v1::RunSummary> List(Time now);
   void Collect(Families& out, Time now);
 
@@ -45,6 +46,7 @@ class RunTable {
     std::map<int, Sum> sums;  // by field of v1::Means
     std::array<uint64_t, kRatioBounds.size() + 1> ratio_counts{};
     std::optional<double> ratio_sum;
+    std::map<std::string, int64_t> sampling_outcomes;
   };
 
   // These need `mutex_`.

@@ -68,6 +68,10 @@ void Telemetry::Observe(const std::string& run, const v1::Training& training) {
   parts_->runs.Observe(run, training, Now());
 }
 
+void Telemetry::ObserveSampling(const std::string& run, const v1::SamplingReport& report) {
+  parts_->runs.ObserveSampling(run, report, Now());
+}
+
 std::vector<v1::RunSummary> Telemetry::Runs() { return parts_->runs.List(Now()); }
 
 const std::string& Telemetry::address() const { return parts_->address; }

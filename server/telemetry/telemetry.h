@@ -68,6 +68,8 @@ class Telemetry {
   // Adds a step to a run, where the empty name stands for "default". Refuses impossible values,
   // and then changes nothing. What Loss::Observe returns is never refused.
   void Observe(const std::string& run, const v1::Training& training);
+  // Of a Backward that asked for sampling.
+  void ObserveSampling(const std::string& run, const v1::SamplingReport& report);
 
   // By name.
   std::vector<v1::RunSummary> Runs();

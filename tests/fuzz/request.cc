@@ -31,6 +31,10 @@ std::vector<v1::ComputeRequest> ValidCalls() {
           (*message.mutable_upstream())[request.loss.has_logprobs() ? "logp" : "divergence"];
       wire::SetInline(Random(DType::kF32, {2, 3}, 0), *backend, upstream, /*as_values=*/true);
     }
+    v1::ComputeRequest sampled = message;
+    sampled.mutable_call()->mutable_sampling()->set_threshold(0.1);
+    sampled.mutable_call()->mutable_execution()->set_plan(v1::Execution::SAMPLED);
+    calls.push_back(std::move(sampled));
   }
   return calls;
 }

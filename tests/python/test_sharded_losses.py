@@ -13,6 +13,7 @@ import test_accumulate
 import test_conformance
 import test_heads
 import test_numerics
+import test_sampling
 from cases import DTYPES, assert_close
 from conftest import needs_gpu
 from draws import Sizes, draw, plain_logprobs
@@ -77,6 +78,24 @@ borrowed(
 )
 borrowed(test_accumulate, "the_weight_and_its_gradient_each_travel_once", "the_sum_is_rounded_once")
 borrowed(test_conformance, "every_transport")
+borrowed(
+    test_sampling,
+    "conformance_when_every_entry_is_kept",
+    "the_estimate_is_within_a_factor_of_two",
+    "entries_are_counted_and_outputs_stay_exact",
+    "draws_follow_the_seed_and_the_call_number",
+    "a_second_backward_draws_the_same",
+    "entries_travel_in_place_of_the_weights_gradient",
+    "sums_on_the_server",
+    "a_nan_row_shows_and_spares_the_other_rows",
+    "no_gradient_and_no_rows",
+    "what_cannot_be_served_runs_exact_and_says_so_once",
+)
+unwarned = test_sampling.unwarned
+
+
+def test_sampled_gradients_are_unbiased(device):
+    test_sampling.test_the_mean_over_seeds_approaches_the_exact_gradient({"entropy": True}, device)
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])

@@ -155,6 +155,9 @@ void Trainer::ChooseAWay() {
   Request request = Plain(version_);
   if (has_head && differentiates && Chance(0.1)) {
     request.execution.set_plan(v1::Execution::RECOMPUTE);
+  } else if (has_head && differentiates && Chance(0.1)) {
+    request.execution.set_plan(v1::Execution::SAMPLED);
+    request.sampling.emplace().set_threshold(0x1p-60);  // keeps every entry, so it can be judged
   }
   const Result result = client_->Forward(request, context_);
   if (differentiates && Chance(0.03)) return Say("fault dropped graph");

@@ -44,6 +44,8 @@ void Set(Message& message, const FieldDescriptor& field, nb::handle value) {
       return reflection.SetDouble(&message, &field, As<double>(field, value, "a number"));
     case FieldDescriptor::CPPTYPE_INT64:
       return reflection.SetInt64(&message, &field, As<int64_t>(field, value, "an integer"));
+    case FieldDescriptor::CPPTYPE_UINT64:
+      return reflection.SetUInt64(&message, &field, As<uint64_t>(field, value, "a count"));
     case FieldDescriptor::CPPTYPE_BOOL:
       return reflection.SetBool(&message, &field, As<double>(field, value, "True or False") != 0);
     case FieldDescriptor::CPPTYPE_MESSAGE:
@@ -84,7 +86,9 @@ nb::object Get(const Message& message, const FieldDescriptor& field) {
     case FieldDescriptor::CPPTYPE_STRING:
       return nb::cast(reflection.GetString(message, &field));
     case FieldDescriptor::CPPTYPE_ENUM:
-      return nb::cast(Spelling(reflection.GetEnum(message, &field)->name()));
+      return reflection.HasField(message, &field) || field.default_value_enum()->number() == 0
+                 ? nb::cast(Spelling(reflection.GetEnum(message, &field)->name()))
+                 : nb::object(nb::none());
     case FieldDescriptor::CPPTYPE_BOOL:
       return nb::cast(reflection.GetBool(message, &field));
     case FieldDescriptor::CPPTYPE_MESSAGE:

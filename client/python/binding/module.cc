@@ -16,11 +16,13 @@ namespace lossd::python {
 namespace {
 
 nb::tuple Forward(Executor& executor, const nb::dict& loss, const nb::dict& execution,
-                  const nb::dict& inputs, const std::map<std::string, int>& gradients,
-                  const Where& where, Interrupts::Mode mode) {
+                  const nb::dict& sampling, const nb::dict& inputs,
+                  const std::map<std::string, int>& gradients, const Where& where,
+                  Interrupts::Mode mode) {
   Request request{.loss = {}, .inputs = Borrow(inputs)};
   Fill(request.loss, loss);
   Fill(request.execution, execution);
+  if (sampling.size() > 0) Fill(request.sampling.emplace(), sampling);
   for (const auto& [name, dtype] : gradients) request.gradients[name] = static_cast<DType>(dtype);
   const Result result = Unlocked(
       where, mode, [&](const Context& context) { return executor.Forward(request, context); });

@@ -36,6 +36,7 @@ class Executor:
         self,
         loss: Message,
         execution: Message,
+        sampling: Message,
         inputs: Mapping[str, Borrowed],
         gradients: Mapping[str, int],
         where: Where,

@@ -21,6 +21,7 @@ from lossd.torch.preference import (
     FusedLinearORPOLoss,
     FusedLinearSimPOLoss,
 )
+from lossd.torch.sampling import Sampling, backward_mode, last_sampling
 from lossd.torch.tracing import Report, Trace, execution
 
 __all__ = [
@@ -42,10 +43,13 @@ __all__ = [
     "Logprobs",
     "Pending",
     "Report",
+    "Sampling",
     "TVDLoss",
     "Trace",
+    "backward_mode",
     "divergence",
     "execution",
+    "last_sampling",
     "logprobs",
     "submit",
 ]

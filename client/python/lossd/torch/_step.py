@@ -13,7 +13,7 @@ from torch import Tensor
 from lossd import _core, client
 from lossd.errors import InvalidArgumentError
 from lossd.head import Head
-from lossd.torch import _sums, _tensors, tracing
+from lossd.torch import _sums, _tensors, sampling, tracing
 from lossd.torch._compiler import uncompiled
 
 
@@ -57,11 +57,13 @@ class _Call:
         outputs, report, self.warnings, step = client.executor(where[0], owner).forward(
             self.loss,
             self.trace.overrides if self.trace else {},
+            sampling.next_request() if self.gradients else {},
             borrowed,
             self.gradients,
             where,
             self.interrupts,
         )
+        sampling.warn_if_exact(report["sampling"])
         if self.trace:
             self.trace.forward.append(tracing.Report(**report))
         self.outputs = list(outputs)
@@ -91,6 +93,7 @@ class _Call:
             total.tidy()
         else:
             exported, report = step.backward(*arguments)
+        sampling.note_backward(report["sampling"])
         if self.trace:
             self.trace.backward.append(tracing.Report(**report))
         gradients = {name: _tensors.adopt(value, self.device) for name, value in exported.items()}

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from lossd.errors import InvalidArgumentError
-from lossd.torch import _tensors
+from lossd.torch import _tensors, sampling
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -80,7 +80,9 @@ class Pending(Generic[T]):
                 return function(), side.record_event()
 
         self._device = device
-        self._future = _threads(os.getpid()).submit(contextvars.copy_context().run, run)
+        context = contextvars.copy_context()
+        context.run(sampling.pin_mode)
+        self._future = _threads(os.getpid()).submit(context.run, run)
 
     def done(self) -> bool:
         """Whether `result` would return at once."""
@@ -104,7 +106,7 @@ class Pending(Generic[T]):
 def submit(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Pending[T]:
     """Starts `logprobs`, `divergence` or a loss on another thread and stream, and returns at once.
 
-    The call sees the present gradient and autocast modes. Pass every tensor as an argument, and
-    leave them unchanged until `result()`.
+    The call sees the present gradient, autocast and backward modes. Pass every tensor as an
+    argument, and leave them unchanged until `result()`.
     """
     return Pending(functools.partial(function, *args, **kwargs), list(_tensors_in((args, kwargs))))

@@ -21,6 +21,7 @@ class Report:
     chunks: int
     workspace_bytes: int
     stages: dict[str, float] | None = dataclasses.field(default=None, compare=False)
+    sampling: dict[str, Any] | None = dataclasses.field(default=None, compare=False)
 
 
 @dataclasses.dataclass
@@ -43,15 +44,17 @@ def execution(
     max_rows: int | None = None,
     max_columns: int | None = None,
     workspace: int | str | None = None,
+    work_ahead: bool = True,
 ) -> Iterator[Trace]:
     """Records the steps that begin in this block, and overrides the planner's choices for them.
 
     Args:
-        plan: "auto", "keep", "row_chunks" or "recompute".
+        plan: "auto", "keep", "row_chunks", "recompute" or, in that backward mode, "sampled".
         kernels: "best", "blas" or "fused".
         max_rows: the most rows in a chunk.
         max_columns: the most columns in a slice of the vocabulary.
         workspace: a lower limit, in bytes or as text such as "512MiB".
+        work_ahead: whether a server may go on with a gradient between the two passes.
     """
     if isinstance(workspace, str):
         workspace = _core.parse_size("workspace", workspace)
@@ -62,6 +65,7 @@ def execution(
             "max_rows": max_rows,
             "max_columns": max_columns,
             "workspace_bytes": workspace,
+            "work_ahead": work_ahead,
         }
     )
     token = current.set(trace)

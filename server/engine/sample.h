@@ -1,0 +1,73 @@
+// Scores a step chunk by chunk, and keeps only a few entries of each row for its Backward.
+#pragma once
+
+#include <optional>
+
+#include "kernels/sparse/draw.h"
+#include "server/engine/scorer.h"
+
+namespace lossd {
+
+struct Sample {
+  struct Line {
+    const Pick* picks;  // on the device
+    int32_t count;
+  };
+
+  float threshold;
+  std::vector<Line> rows = {};
+  // A second draw of the first rows. How far the two lie apart tells the hidden gradient's error.
+  std::vector<Line> twins = {};
+  std::vector<Buffer> buffers = {};
+  int64_t bytes = 0;
+};
+
+// Why a task cannot be sampled, whatever its rows are.
+std::optional<v1::SamplingReport::Obstacle> ObstacleTo(const Task& task,
+                                                       const v1::Execution& execution);
+
+// The entries in a row at which gathering takes as long as the two dense products.
+double BreakEven(const BoundModel& model);
+
+// Call its three methods in order. All ranks come to the same decisions.
+class Sampler {
+ public:
+  // `side` is a second stream of the scorer's device.
+  Sampler(Scorer& scorer, int64_t rows, const v1::Sampling& sampling, const SamplePlan& plan,
+          std::unique_ptr<Backend> side);
+
+  // Scores the first chunk and waits for it. False if its rows are too flat to go on.
+  bool Probe();
+  // Enqueues the other chunks, and returns all rows' scores.
+  Pending ScoreTheRest();
+  // Waits for the last chunk. Null if there came to be too many entries.
+  std::shared_ptr<const Sample> Finish();
+
+  int64_t chunks() const { return chunks_; }
+  v1::SamplingReport::Obstacle obstacle() const { return obstacle_; }
+
+ private:
+  void Score(RowRange rows);
+  void Draw(RowRange rows, uint64_t key, int64_t first_slot_row);
+  // Waits for the draws in flight, and packs them.
+  void Collect();
+
+  Scorer& scorer_;
+  Backend& backend_;
+  std::unique_ptr<Backend> side_;
+  const int64_t rows_;
+  const SamplePlan plan_;
+  const uint64_t key_;
+  Scratch kept_;
+  DeviceArray<Pick> picks_;
+  DeviceArray<Tally> tallies_;
+  int64_t in_flight_ = 0;  // rows of `picks_`
+  std::shared_ptr<const Marker> drawn_;
+  int64_t most_entries_ = 0;  // that the rows so far could have had
+  int64_t chunks_ = 0;
+  Pending scores_;
+  std::shared_ptr<Sample> sample_;  // null once it has been given up
+  v1::SamplingReport::Obstacle obstacle_ = v1::SamplingReport::FLAT_ROWS;
+};
+
+}  // namespace lossd

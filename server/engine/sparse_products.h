@@ -1,0 +1,66 @@
+// The gradients of a step that kept a Sample, and an estimate of their error.
+#pragma once
+
+#include "server/engine/entries.h"
+#include "server/engine/products.h"
+#include "server/engine/sample.h"
+
+namespace lossd {
+
+class SparseProducts {
+ public:
+  // The selection must not be empty. With `for_export`, Export may be called.
+  SparseProducts(const Scorer& scorer, const Task& task, const Scores& scores, const Sample& sample,
+                 const Selection& selection, bool for_export);
+
+  // Over all ranks.
+  int64_t entries() const { return all_entries_; }
+
+  // `exported` says that the weight's gradient is wanted, though it has no sink.
+  void Multiply(const Sinks& sinks, bool exported);
+  // Adds all ranks' entries, in place of the gradient of `weight`.
+  void Export(const std::string& weight, TensorMap& gradients) const;
+  // Waits. The ranks' shares of `hidden`, the sink, must have been summed.
+  v1::SamplingReport Estimate(const Matrix& hidden) const;
+
+ private:
+  // Sums of squares, in units squared.
+  struct Moments {
+    Variances all;
+    Variances twins;
+    double between_twins = 0;  // of the difference of their hidden gradients
+    double hidden = 0;
+    double weight = 0;
+    double bias = 0;
+  };
+
+  // Entries in lines of whole rows.
+  struct Weighed {
+    DeviceArray<int32_t> starts;
+    DeviceArray<int32_t> rows;
+    DeviceArray<int32_t> columns;
+    DeviceArray<int32_t> tokens;
+    DeviceArray<float> values;
+    Entries entries;
+    Lines lines;
+  };
+
+  PickedRow Picked(int32_t row, const Sample::Line& line, const Seed& seed) const;
+  Weighed Weigh(std::vector<PickedRow> rows, int64_t per_line, bool with_tokens,
+                Variances* variances) const;
+  void CompareTwins() const;
+
+  const BoundModel& model_;
+  Backend& backend_;
+  const Task& task_;
+  const Scores& scores_;
+  const Sample& sample_;
+  const Selection& selection_;
+  DeviceArray<Moments> moments_;
+  float unit_ = 1;  // keeps the squares within fp32's range
+  Weighed weighed_;
+  std::vector<int64_t> counts_;  // of entries, by rank
+  int64_t all_entries_ = 0;
+};
+
+}  // namespace lossd
