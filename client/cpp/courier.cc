@@ -27,18 +27,27 @@ v1::Route Courier::Route(int64_t result_bytes) {
 
 void Courier::Stage() {
   if (transport_ != Transport::kCudaIpc) return;
-  mapping_ = connection_.regions().Borrow(device_, outgoing_.region_bytes(), patience_);
+  Borrow();
   if (!mapping_) return;
-  Begin();
-  for (v1::Chunk chunk; outgoing_.Next(mover_, chunk);) staged_.push_back(chunk);
+  Backend& copier = mover_.backend();
+  if (!backend_.device().is_cpu()) copier.After(*backend_.Mark());
+  outgoing_.Stage(*mapping_->region, copier);
+  staged_.emplace(copier.Mark());
+}
+
+void Courier::Borrow() {
+  if (mapping_) return;
+  mapping_ = connection_.regions().Borrow(device_, outgoing_.region_bytes(), patience_);
 }
 
 void Courier::Begin() {
-  if (!mapping_)
-    mapping_ = connection_.regions().Borrow(device_, outgoing_.region_bytes(), patience_);
+  Borrow();
   outgoing_.Begin(mapping_ ? mapping_->region : nullptr);
-  // The copies run on other streams than the one that made the tensors.
-  if (outgoing_.streamed_bytes() > 0) backend_.Synchronize();
+  if (staged_) {
+    staged_->Wait();
+  } else if (outgoing_.streamed_bytes() > 0) {
+    backend_.Synchronize();  // The copies run on other streams than the one that made the tensors.
+  }
   outgoing_.ReleaseAll();
 }
 
@@ -50,6 +59,7 @@ std::shared_ptr<const wire::Region> Courier::RegionOf(uint64_t id) const {
 }
 
 void Courier::Done() {
+  staged_.reset();
   if (mapping_) connection_.regions().Return(std::move(mapping_));
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "client/cpp/session.h"
+#include "kernels/awaited.h"
 #include "server/wire/incoming.h"
 #include "server/wire/outgoing.h"
 
@@ -23,19 +24,14 @@ class Courier {
   // After Add. Results of about `result_bytes` get room in shared memory.
   v1::Route Route(int64_t result_bytes = 0);
 
-  // Over CUDA IPC, copies the tensors now, for a Send that is likely to follow.
+  // After Route. Over CUDA IPC, starts to copy the tensors, for a Send that is likely to follow.
   void Stage();
 
   // Sends the chunks: through lanes if the server has named a `transfer`, else through `stream`.
   // False if that has ended.
   template <class Request, class Response>
   bool Send(Stream<Request, Response>& stream, uint64_t transfer) {
-    if (staged_.empty()) Begin();
-    for (v1::Chunk& chunk : staged_) {
-      Request message;
-      *message.mutable_chunk() = std::move(chunk);
-      if (!stream.Write(message)) return false;
-    }
+    Begin();
     if (transfer != 0) SendByLanes(transfer);
     for (Request message; transfer == 0 && outgoing_.Next(mover_, *message.mutable_chunk());) {
       if (!stream.Write(message)) return false;
@@ -81,6 +77,7 @@ class Courier {
  private:
   using Lane = Stream<v1::LaneRequest, v1::LaneResponse>;
 
+  void Borrow();
   void Begin();
   std::shared_ptr<const wire::Region> RegionOf(uint64_t id) const;
   void SendByLanes(uint64_t transfer);
@@ -97,7 +94,8 @@ class Courier {
   wire::Mover mover_;
   std::unique_ptr<Mapping> mapping_;
   wire::Outgoing outgoing_;
-  std::vector<v1::Chunk> staged_;
+  // Last, so that the copies end before their memory goes.
+  std::optional<Awaited> staged_;
 };
 
 }  // namespace lossd

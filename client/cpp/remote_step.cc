@@ -94,7 +94,7 @@ Result RemoteStep::Send(const std::shared_ptr<Connection>& connection, const Pre
   const bool cached =
       std::all_of(prepared.weights.begin(), prepared.weights.end(),
                   [&](const auto& each) { return connection->Cached(each.second); });
-  std::vector<std::unique_ptr<Pin>> pins;
+  std::list<CacheUpload> uploads;
   for (const auto& [name, id] : prepared.weights) {
     (*call.mutable_inputs())[name].set_head(id);
     const Tensor& weight = request.inputs.at(name);
@@ -103,8 +103,7 @@ Result RemoteStep::Send(const std::shared_ptr<Connection>& connection, const Pre
     for (const auto& other : prepared.weights) {
       if (other.second == last) last.clear();
     }
-    if (!cached)
-      pins.push_back(CacheWeight(*session_, *connection, weight, id, last, backend, patience));
+    if (!cached) uploads.emplace_back(*session_, *connection, weight, id, last, backend, patience);
   }
 
   Courier courier(*session_, *connection, backend, patience);
@@ -126,6 +125,8 @@ Result RemoteStep::Send(const std::shared_ptr<Connection>& connection, const Pre
     }
   }
   *first.mutable_begin()->mutable_route() = courier.Route(prepared.output_bytes);
+  courier.Stage();
+  for (CacheUpload& upload : uploads) upload.Finish();
 
   // Made first, and so released after a failed stream has been cancelled.
   auto ticket = request.gradients.empty() ? nullptr : std::make_unique<Ticket>(connection);

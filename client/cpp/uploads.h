@@ -2,17 +2,26 @@
 #pragma once
 
 #include "client/cpp/client.h"
-#include "client/cpp/session.h"
+#include "client/cpp/courier.h"
 
 namespace lossd {
 
-// The server keeps the head for at least as long as this stream lives.
-using Pin = Stream<v1::PutHeadRequest, v1::PutHeadResponse>;
+// Puts a weight into the server's cache, which keeps it for at least as long as this lives.
+class CacheUpload {
+ public:
+  // Returns at once. The server may forget `replaces`.
+  CacheUpload(Session& session, Connection& connection, const Tensor& weight, const std::string& id,
+              const std::string& replaces, Backend& backend, const Patience& patience);
 
-// Sends the weight unless the server has it. It may forget `replaces`.
-std::unique_ptr<Pin> CacheWeight(Session& session, Connection& connection, const Tensor& weight,
-                                 const std::string& id, const std::string& replaces,
-                                 Backend& backend, const Patience& patience);
+  // Sends the weight unless the server has it.
+  void Finish();
+
+ private:
+  Connection& connection_;
+  Courier courier_;
+  v1::PutHeadRequest first_;
+  Stream<v1::PutHeadRequest, v1::PutHeadResponse> stream_;
+};
 
 v1::Head PutNamedHead(Session& session, Connection& connection, const std::string& name,
                       const HeadParts& parts, Backend& backend, const Patience& patience);

@@ -42,9 +42,10 @@ void Launch(const DrawPicks& draw) {
 }
 
 void Launch(const PackPicks& pack) {
-  for (int64_t row = 0; row < pack.rows; ++row) {
-    std::copy_n(pack.picks + row * pack.slots, pack.starts[row + 1] - pack.starts[row],
-                pack.out + pack.starts[row]);
+  int64_t start = 0;
+  for (int64_t row = 0; row < pack.rows && start + pack.Count(row) <= pack.capacity; ++row) {
+    std::copy_n(pack.picks + row * pack.slots, pack.Count(row), pack.out + start);
+    start += pack.Count(row);
   }
 }
 

@@ -99,13 +99,18 @@ struct DrawPicks {
   }
 };
 
-// Closes the gaps that DrawPicks left between rows.
+// Closes the gaps that DrawPicks left between rows. Rows that end beyond `capacity` are left out.
 struct PackPicks {
   int64_t rows;
   int32_t slots;
-  const Pick* picks;      // [rows, slots]
-  const int32_t* starts;  // [rows + 1]
+  const Pick* picks;     // [rows, slots]
+  const Tally* tallies;  // [rows]
+  int64_t capacity;
   Pick* out;
+
+  LOSSD_HD int32_t Count(int64_t row) const {
+    return tallies[row].count < slots ? tallies[row].count : slots;
+  }
 };
 
 }  // namespace lossd

@@ -103,7 +103,6 @@ class HeadStep : public EngineStep {
     const int64_t rows = task().rows();
     Ranks* ranks = call.context.ranks;
     Problem problem = ProblemOf(*scorer, rows);
-    problem.pause_rows = PauseRows(scorer->model());
     if (call.context.served && execution_.work_ahead()) problem.pauses_away = kPausesAway;
     plan_ = Agreed(ranks, PlanStep(problem, call.workspace_bytes, execution_));
     if (ranks != nullptr) {
@@ -148,12 +147,13 @@ class HeadStep : public EngineStep {
 
   // Nothing, and an obstacle, if the step is better run by an exact plan from the start.
   std::optional<Result> RunSampled(const Call& call, Scorer& scorer) {
-    std::optional<Sampler> sampler = Probe(call, scorer);
+    std::optional<Sampler> sampler = Probe(call, scorer, true);
     if (!sampler) return {};
     Pending pending = sampler->ScoreTheRest();
     if (task().logit_sums) EnqueueLogitSums(task(), call.inputs, scorer.model(), *scores_, pending);
-    Result result = EnqueueOutputs(pending, call.backend);
-    const std::shared_ptr<const Sample> sample = sampler->Finish();
+    Result result = EnqueueOutputs(pending, call.backend, [&] { sampler->DrawTheLast(); });
+    result.ready = nullptr;
+    const std::shared_ptr<Sample> sample = sampler->Finish();
     if (sample) {
       plan_.kind = Execution::SAMPLED;
       plan_.held_bytes = sample->bytes;
@@ -167,7 +167,7 @@ class HeadStep : public EngineStep {
   }
 
   // A sampler past its first chunk, or an obstacle. Leaves `plan_` at recomputing.
-  std::optional<Sampler> Probe(const Call& call, Scorer& scorer) {
+  std::optional<Sampler> Probe(const Call& call, Scorer& scorer, bool may_defer) {
     std::optional<SamplePlan> plan = Agreed(
         call.context.ranks, PlanSample(ProblemOf(scorer, task().rows()), sampling_->threshold(),
                                        call.workspace_bytes, execution_));
@@ -176,6 +176,7 @@ class HeadStep : public EngineStep {
       obstacle_ = v1::SamplingReport::WORKSPACE;
       return {};
     }
+    plan->defers = plan->defers && may_defer;
     workspace_->MakeRoom(plan->working_bytes);
     Sampler sampler(scorer, task().rows(), *sampling_, *plan,
                     workspace_->OpenSide(call.backend.device()));
@@ -185,11 +186,12 @@ class HeadStep : public EngineStep {
   }
 
   // For a second Backward, or after eviction. Null, and an obstacle, if there is now less room.
-  std::shared_ptr<const Sample> SampleAgain(const Call& call, Scorer& scorer) {
-    std::optional<Sampler> sampler = Probe(call, scorer);
+  std::shared_ptr<Sample> SampleAgain(const Call& call, Scorer& scorer) {
+    std::optional<Sampler> sampler = Probe(call, scorer, false);
     if (!sampler) return nullptr;
     sampler->ScoreTheRest();
-    std::shared_ptr<const Sample> sample = sampler->Finish();
+    sampler->DrawTheLast();
+    std::shared_ptr<Sample> sample = sampler->Finish();
     if (!sample) obstacle_ = sampler->obstacle();
     return sample;
   }
@@ -252,10 +254,14 @@ class HeadStep : public EngineStep {
     Cache cache = cache_ ? std::move(*cache_) : Cache();
     cache_.reset();
     Ranks* ranks = call.context.ranks;
+    const Sample::Fate fate =
+        cache.sample ? cache.sample->Settle(*workspace_->OpenSide(call.backend.device()))
+                     : Sample::Fate::kWhole;
+    if (fate != Sample::Fate::kWhole) cache = {};
     const bool cached = cache.kept || cache.hidden || cache.weight || cache.bias || cache.sample;
-    if (ranks != nullptr && !ranks->All(cached)) cache = {};
+    if (!OnAll(ranks, cached)) cache = {};
     if (cache.bytes > 0) {
-      workspace_->MakeRoom(cache.sample ? cache.bytes / sizeof(Pick) * kWorkingBytesPerEntry
+      workspace_->MakeRoom(cache.sample ? cache.sample->entries * kWorkingBytesPerEntry
                                         : plan_.working_bytes);
     }
 
@@ -263,7 +269,11 @@ class HeadStep : public EngineStep {
     const std::unique_ptr<Scorer> scorer = MakeScorer(call, false);
     // Before the gradients exist, whose room it needs.
     if (sampling_ && !obstacle_ && task().rows() > 0 && !cache.sample) {
-      cache.sample = SampleAgain(call, *scorer);
+      if (OnAll(ranks, fate != Sample::Fate::kTooFlat)) {
+        cache.sample = SampleAgain(call, *scorer);
+      } else {
+        obstacle_ = v1::SamplingReport::FLAT_ROWS;
+      }
     }
     Gradients result;
     const auto output = [&](const std::string& input) { return Output(call, input, result); };
@@ -391,7 +401,8 @@ class HeadStep : public EngineStep {
             .gradient_bytes = gradient_bytes,
             .can_keep = scorer.KeptServes({.logit_sum = task().smooths ? 1.0f : 0.0f}),
             .reduced = task().reduced(),
-            .largest_group = LargestGroup(task())};
+            .largest_group = LargestGroup(task()),
+            .pause_rows = PauseRows(scorer.model())};
   }
 
   static v1::Report ReportOf(Execution::Plan plan, const Scorer& scorer, int64_t rows,

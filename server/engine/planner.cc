@@ -203,7 +203,8 @@ std::optional<SamplePlan> PlanSample(const Problem& problem, double threshold, i
                     .slots = slots,
                     .most_entries = std::min<int64_t>(workspace / kWorkingBytesPerEntry, 1 << 30),
                     .working_bytes = std::min(workspace, chunk * per_row),
-                    .forced = limits.plan() == Execution::SAMPLED};
+                    .forced = limits.plan() == Execution::SAMPLED,
+                    .defers = problem.pause_rows > 0};
 }
 
 Plan PlanStep(const Problem& problem, int64_t workspace, const Execution& limits) {

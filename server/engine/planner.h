@@ -65,6 +65,7 @@ struct SamplePlan {
   int64_t most_entries;  // of the step
   int64_t working_bytes;
   bool forced;
+  bool defers;  // Forward returns while the device is still at the last chunk
 
   int64_t drawn_rows() const { return std::max(chunk_rows, first_rows + twin_rows); }
 };

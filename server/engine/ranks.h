@@ -26,6 +26,11 @@ class Ranks : public Peers {
   virtual void Join(Backend& backend) = 0;
 };
 
+// Without ranks, the condition itself.
+inline bool OnAll(Ranks* ranks, bool condition) {
+  return ranks != nullptr ? ranks->All(condition) : condition;
+}
+
 // The first rank's value. Without ranks, the value itself.
 template <class T>
 T Agreed(Ranks* ranks, T value) {

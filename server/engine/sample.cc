@@ -10,13 +10,41 @@ namespace {
 using v1::SamplingReport;
 
 // Once the first chunk is past, the other way is to recompute, so flatter rows are put up with.
-constexpr double kLaterAllowance = 2;
+constexpr int64_t kLaterAllowance = 2;
+// A deferred chunk has room for this many times the earlier rows' mean.
+constexpr double kLaterRise = 4;
 
-bool OnAll(Ranks* ranks, bool condition) {
-  return ranks != nullptr ? ranks->All(condition) : condition;
+// The most entries that any draw could have given, or infinity if a row had too few slots. Only
+// logits too large for fp32 do that.
+double MostEntries(std::span<const Tally> tallies, int64_t slots) {
+  double most = 0;
+  for (const Tally& tally : tallies) most += tally.most <= slots ? tally.most : INFINITY;
+  return most;
 }
 
 }  // namespace
+
+Sample::Fate Sample::Settle(Backend& side) {
+  if (!deferred_) return Fate::kWhole;
+  const Deferred last = *std::exchange(deferred_, std::nullopt);
+  std::vector<Tally> tallies(last.rows);
+  side.After(*last.drawn);
+  last.tallies.Download(side, tallies);
+  const double most = MostEntries(tallies, last.slots);
+  if (most > last.worthwhile) return Fate::kTooFlat;
+  if (most > last.capacity) return Fate::kOverflowed;
+  AddLines(tallies, 0);
+  return Fate::kWhole;
+}
+
+void Sample::AddLines(std::span<const Tally> tallies, int64_t twin_rows) {
+  const Pick* picks = buffers_.back().data();
+  for (int64_t row = 0; row < std::ssize(tallies); picks += tallies[row++].count) {
+    const bool twin = row >= std::ssize(tallies) - twin_rows;
+    (twin ? twins : rows).push_back({picks, tallies[row].count});
+    if (!twin) entries += tallies[row].count;
+  }
+}
 
 std::optional<SamplingReport::Obstacle> ObstacleTo(const Task& task,
                                                    const v1::Execution& execution) {
@@ -45,7 +73,9 @@ Sampler::Sampler(Scorer& scorer, int64_t rows, const v1::Sampling& sampling, con
       kept_(backend_, scorer.model().weight.dtype, plan.chunk_rows, scorer.model().weight.rows),
       picks_(backend_, plan.drawn_rows() * plan.slots),
       tallies_(backend_, plan.drawn_rows()),
-      sample_(std::make_shared<Sample>(Sample{static_cast<float>(sampling.threshold())})) {}
+      sample_(std::make_shared<Sample>()) {
+  sample_->threshold = static_cast<float>(sampling.threshold());
+}
 
 bool Sampler::Probe() {
   const RowRange first{0, plan_.first_rows};
@@ -58,16 +88,20 @@ bool Sampler::Probe() {
 
 Pending Sampler::ScoreTheRest() {
   for (int64_t begin = plan_.first_rows; begin < rows_; begin += plan_.chunk_rows) {
-    const RowRange chunk{begin, std::min(rows_, begin + plan_.chunk_rows)};
-    Score(chunk);
+    DrawTheLast();
+    undrawn_ = {begin, std::min(rows_, begin + plan_.chunk_rows)};
+    Score(undrawn_);
     Collect();  // The chunk before, while the device scores this one.
-    if (sample_) Draw(chunk, key_, 0);
   }
   return std::move(scores_);
 }
 
-std::shared_ptr<const Sample> Sampler::Finish() {
-  Collect();
+void Sampler::DrawTheLast() {
+  if (sample_ && undrawn_.size() > 0) Draw(std::exchange(undrawn_, {0, 0}), key_, 0);
+}
+
+std::shared_ptr<Sample> Sampler::Finish() {
+  plan_.defers ? Defer() : Collect();
   return std::move(sample_);
 }
 
@@ -92,36 +126,46 @@ void Sampler::Collect() {
   side_->After(*drawn_);
   tallies_.Download(*side_, tallies);
 
-  const bool first = sample_->rows.empty();
-  const int64_t rows = std::ssize(tallies) - (first ? plan_.twin_rows : 0);
-  // Only logits too large for fp32 give a row more than its slots.
-  bool whole = true;
-  for (int64_t row = 0; row < rows; ++row) {
-    most_entries_ += tallies[row].most;
-    whole = whole && tallies[row].most <= plan_.slots;
-  }
-  Ranks* ranks = scorer_.model().ranks;
-  const double worthwhile = BreakEven(scorer_.model()) * (first ? rows : kLaterAllowance * rows_);
-  const bool pays = plan_.forced || most_entries_ <= worthwhile;
+  const int64_t twin_rows = sample_->rows.empty() ? plan_.twin_rows : 0;
+  const int64_t rows = std::ssize(tallies) - twin_rows;
+  most_entries_ += MostEntries(std::span(tallies).first(rows), plan_.slots);
+  const bool first = twin_rows > 0;
+  const bool pays = most_entries_ <= Worthwhile(first ? rows : kLaterAllowance * rows_);
   const double expected = most_entries_ * (first ? static_cast<double>(rows_) / rows : 1);
-  if (!OnAll(ranks, pays && whole && expected + rows_ <= plan_.most_entries)) {
+  Ranks* ranks = scorer_.model().ranks;
+  if (!OnAll(ranks, pays && expected + rows_ <= plan_.most_entries)) {
     obstacle_ = OnAll(ranks, pays) ? SamplingReport::WORKSPACE : SamplingReport::FLAT_ROWS;
     sample_ = nullptr;
     return;
   }
+  int64_t count = 0;
+  for (const Tally& tally : tallies) count += tally.count;
+  Pack(std::ssize(tallies), count);
+  sample_->AddLines(tallies, twin_rows);
+}
 
-  std::vector<int32_t> starts = {0};
-  for (const Tally& tally : tallies) starts.push_back(starts.back() + tally.count);
-  const DeviceArray<Pick> packed(backend_, starts.back());
-  const DeviceArray on_device(backend_, starts);
-  backend_.RunSparse(PackPicks{std::ssize(tallies), static_cast<int32_t>(plan_.slots),
-                               picks_.data(), on_device.data(), packed.data()});
-  for (int64_t row = 0; row < std::ssize(tallies); ++row) {
-    (row < rows ? sample_->rows : sample_->twins)
-        .push_back({packed.from(starts[row]), tallies[row].count});
-  }
-  sample_->buffers.push_back(packed.buffer());
-  sample_->bytes += starts.back() * sizeof(Pick);
+void Sampler::Defer() {
+  if (in_flight_ == 0) return;
+  // Too little room costs Backward a product.
+  const double each = std::max(BreakEven(scorer_.model()) / 2,
+                               kLaterRise * most_entries_ / std::ssize(sample_->rows));
+  const auto capacity =
+      static_cast<int64_t>(std::min(std::min<double>(each, plan_.slots) * in_flight_,
+                                    plan_.most_entries - rows_ - most_entries_));
+  Pack(in_flight_, capacity);
+  sample_->deferred_ = {tallies_,    drawn_,   in_flight_,
+                        plan_.slots, capacity, Worthwhile(kLaterAllowance * rows_) - most_entries_};
+}
+
+void Sampler::Pack(int64_t rows, int64_t capacity) {
+  const DeviceArray<Pick>& packed = sample_->buffers_.emplace_back(backend_, capacity);
+  sample_->bytes += capacity * sizeof(Pick);
+  backend_.RunSparse(PackPicks{rows, static_cast<int32_t>(plan_.slots), picks_.data(),
+                               tallies_.data(), capacity, packed.data()});
+}
+
+double Sampler::Worthwhile(int64_t rows) const {
+  return plan_.forced ? INFINITY : BreakEven(scorer_.model()) * rows;
 }
 
 }  // namespace lossd

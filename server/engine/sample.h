@@ -8,18 +8,42 @@
 
 namespace lossd {
 
-struct Sample {
+class Sample {
+ public:
   struct Line {
     const Pick* picks;  // on the device
     int32_t count;
   };
+  enum class Fate { kWhole, kTooFlat, kOverflowed };
 
-  float threshold;
-  std::vector<Line> rows = {};
+  // Must come before the rows are read. Waits, on `side`, for a last chunk that was deferred.
+  Fate Settle(Backend& side);
+
+  float threshold = 0;
+  std::vector<Line> rows;
   // A second draw of the first rows. How far the two lie apart tells the hidden gradient's error.
-  std::vector<Line> twins = {};
-  std::vector<Buffer> buffers = {};
+  std::vector<Line> twins;
+  int64_t entries = 0;  // of `rows`
   int64_t bytes = 0;
+
+ private:
+  friend class Sampler;
+
+  // A chunk that was packed before its size was known.
+  struct Deferred {
+    DeviceArray<Tally> tallies;
+    std::shared_ptr<const Marker> drawn;
+    int64_t rows;
+    int64_t slots;
+    int64_t capacity;
+    double worthwhile;  // entries
+  };
+
+  // The picks are in the latest buffer, and the last `twin_rows` tallies are of twins.
+  void AddLines(std::span<const Tally> tallies, int64_t twin_rows);
+
+  std::vector<DeviceArray<Pick>> buffers_;
+  std::optional<Deferred> deferred_;
 };
 
 // Why a task cannot be sampled, whatever its rows are.
@@ -29,7 +53,7 @@ std::optional<v1::SamplingReport::Obstacle> ObstacleTo(const Task& task,
 // The entries in a row at which gathering takes as long as the two dense products.
 double BreakEven(const BoundModel& model);
 
-// Call its three methods in order. All ranks come to the same decisions.
+// Call its four methods in order. All ranks come to the same decisions.
 class Sampler {
  public:
   // `side` is a second stream of the scorer's device.
@@ -38,10 +62,11 @@ class Sampler {
 
   // Scores the first chunk and waits for it. False if its rows are too flat to go on.
   bool Probe();
-  // Enqueues the other chunks, and returns all rows' scores.
+  // Enqueues the other chunks but for the last draw, and returns all rows' scores.
   Pending ScoreTheRest();
-  // Waits for the last chunk. Null if there came to be too many entries.
-  std::shared_ptr<const Sample> Finish();
+  void DrawTheLast();
+  // Null if there came to be too many entries.
+  std::shared_ptr<Sample> Finish();
 
   int64_t chunks() const { return chunks_; }
   v1::SamplingReport::Obstacle obstacle() const { return obstacle_; }
@@ -51,6 +76,10 @@ class Sampler {
   void Draw(RowRange rows, uint64_t key, int64_t first_slot_row);
   // Waits for the draws in flight, and packs them.
   void Collect();
+  void Defer();
+  void Pack(int64_t rows, int64_t capacity);
+  // The most entries in the first `rows` at which sampling pays.
+  double Worthwhile(int64_t rows) const;
 
   Scorer& scorer_;
   Backend& backend_;
@@ -61,9 +90,10 @@ class Sampler {
   Scratch kept_;
   DeviceArray<Pick> picks_;
   DeviceArray<Tally> tallies_;
+  RowRange undrawn_{0, 0};
   int64_t in_flight_ = 0;  // rows of `picks_`
   std::shared_ptr<const Marker> drawn_;
-  int64_t most_entries_ = 0;  // that the rows so far could have had
+  double most_entries_ = 0;  // that the rows so far could have had
   int64_t chunks_ = 0;
   Pending scores_;
   std::shared_ptr<Sample> sample_;  // null once it has been given up

@@ -55,7 +55,7 @@ void Workspace::Run(const Context& context, const std::function<void(int64_t)>& 
     }
     bool evicted = false;
     while (EvictOldest()) evicted = true;
-    if (context.ranks != nullptr) evicted = !context.ranks->All(!evicted);
+    evicted = !OnAll(context.ranks, !evicted);
     if (!evicted) bytes /= 2;
     bytes = Agreed(context.ranks, bytes < std::min(kSmallestRetry, usable_) ? 0 : bytes);
     if (bytes == 0) std::rethrow_exception(shortage);

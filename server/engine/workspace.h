@@ -12,7 +12,7 @@
 
 namespace lossd {
 
-struct Sample;
+class Sample;
 
 // What a step keeps for its Backward. Eviction empties it.
 struct Cache {
@@ -21,7 +21,7 @@ struct Cache {
   Scratch hidden;  // the row-chunk plan's fp32 sums
   Scratch weight;
   Scratch bias;
-  std::shared_ptr<const Sample> sample;  // the sampled plan's entries
+  std::shared_ptr<Sample> sample;  // the sampled plan's entries
   int64_t bytes = 0;
 };
 

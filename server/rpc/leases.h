@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 
+#include "kernels/awaited.h"
 #include "server/engine/accumulator.h"
 #include "server/engine/executor.h"
 #include "server/engine/head_cache.h"
@@ -74,7 +75,7 @@ struct OpenStep {
   std::shared_ptr<const Loss> loss;
   bool sampled = false;
   // Waits for the work that Forward left running. Last, so that the inputs outlive it.
-  std::shared_ptr<void> ahead;
+  std::optional<Awaited> ahead;
 
   int64_t GradientBytes(const std::string& name, DType dtype) const {
     const Tensor& input = request.inputs.at(name);

@@ -38,8 +38,8 @@ int GradientProducts(const OpenStep& open) {
 
 }  // namespace
 
-Worker::Running RunForward(ServerCall& call, OpenStep& open, bool piecewise,
-                           const wire::Incoming* arriving, Result& result) {
+Awaited RunForward(ServerCall& call, OpenStep& open, bool piecewise, const wire::Incoming* arriving,
+                   Result& result) {
   const auto await = [&](const std::string& input, int64_t bytes) {
     while (!arriving->WaitFor(input, bytes, std::chrono::milliseconds(2))) {
       call.CheckCancelled();
@@ -52,7 +52,7 @@ Worker::Running RunForward(ServerCall& call, OpenStep& open, bool piecewise,
     result = call.group != nullptr ? call.group->Forward(engine, open.request, context)
                                    : engine.Forward(open.request, context);
   };
-  Worker::Running running = open.worker->Run(call.tenant, job, [&] { return call.cancelled(); });
+  Awaited running = open.worker->Run(call.tenant, job, [&] { return call.cancelled(); });
   open.step = std::move(result.step);
   open.loss = result.loss;
   open.sampled = result.report.plan() == v1::Execution::SAMPLED;
@@ -69,10 +69,9 @@ Worker::Running RunForward(ServerCall& call, OpenStep& open, bool piecewise,
   return running;
 }
 
-Worker::Running RunBackward(ServerCall& call, OpenStep& open, const TensorMap& upstream,
-                            bool piecewise, Gradients& gradients,
-                            const std::function<void(Backend&)>& then,
-                            const decltype(Context::place)& place, bool accept_entries) {
+Awaited RunBackward(ServerCall& call, OpenStep& open, const TensorMap& upstream, bool piecewise,
+                    Gradients& gradients, const std::function<void(Backend&)>& then,
+                    const decltype(Context::place)& place, bool accept_entries) {
   const auto job = [&](Engine& /*engine*/, const Placement& placement) {
     Context context = ContextFor(call, placement, piecewise);
     context.place = place;
@@ -80,7 +79,7 @@ Worker::Running RunBackward(ServerCall& call, OpenStep& open, const TensorMap& u
     gradients = open.step->Backward(open.request.inputs, upstream, context);
     if (then) then(*OpenBackend(placement));
   };
-  Worker::Running running = open.worker->Run(call.tenant, job, [&] { return call.cancelled(); });
+  Awaited running = open.worker->Run(call.tenant, job, [&] { return call.cancelled(); });
 
   const Task& task = open.loss->task();
   const v1::Report& report = gradients.report;

@@ -67,6 +67,8 @@ std::string SocketPath(const std::string& address) {
 void Configure(grpc::ServerBuilder& builder) {
   // A second server must fail to start, not take half the calls.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  // Otherwise a step starts and ends threads, each of which must first be attached to the GPU.
+  builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, 8);
   builder.SetMaxReceiveMessageSize(wire::kMaxMessageBytes);
   // Clients ping during long calls, which by default would get them dropped.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 500);

@@ -193,7 +193,7 @@ grpc::Status Service::Forward(Rpc* rpc,
     // Blocks of rows are the same whether or not they overlap the transfer, and so are the bits.
     const bool piecewise = reception.transfer() != 0 && group_ == nullptr;
     Result result;
-    std::optional<Worker::Running> running;
+    std::optional<Awaited> running;
     try {
       call.EndStage(&CallRecord::receive_seconds);
       if (piecewise) running.emplace(RunForward(call, *open, true, &reception.incoming(), result));
@@ -206,7 +206,7 @@ grpc::Status Service::Forward(Rpc* rpc,
       running.emplace(RunForward(call, *open, piecewise, nullptr, result));
     }
     if (result.ready) {
-      open->ahead = std::make_shared<Worker::Running>(std::move(*running));
+      open->ahead.emplace(std::move(*running));
       result.ready->Wait();
     } else {
       running->Wait();
@@ -288,16 +288,17 @@ grpc::Status Service::Backward(Rpc* rpc,
       if (summing) summing->Apply(backend, gradients.tensors);
     };
     const bool entries = begin.accept_entries() && open->sampled && !summing;
-    Worker::Running running =
+    Awaited running =
         RunBackward(call, *open, reception.incoming().tensors(), piecewise, gradients, sum,
                     summing || entries ? nullptr : delivery.InRegion(sizes), entries);
-    if (!piecewise) running.Wait();
+    // The client makes room for streamed gradients while they are being computed.
+    const bool streamed = piecewise || delivery.has_region();
+    if (!streamed) running.Wait();
 
     v1::BackwardResponse response;
     v1::BackwardResponse::Result& reply = *response.mutable_result();
     *reply.mutable_report() = gradients.report;
-    delivery.Add(gradients.tensors, *reply.mutable_gradients(), piecewise || delivery.has_region(),
-                 hidden);
+    delivery.Add(gradients.tensors, *reply.mutable_gradients(), streamed, hidden);
     if (const uint64_t transfer = delivery.Begin()) reply.set_transfer(transfer);
     ServerCall::Write(*stream, response);
     for (const Milestone& milestone : gradients.milestones) {

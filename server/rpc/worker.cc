@@ -13,14 +13,6 @@ constexpr auto kIdleBeforeTrim = std::chrono::seconds(kIdleSecondsBeforeTrim);
 
 }  // namespace
 
-Worker::Running::~Running() {
-  try {
-    if (end_) end_->Wait();
-  } catch (const Error&) {
-    // A failed device runs nothing more.
-  }
-}
-
 Worker::Worker(Device device, int64_t workspace_bytes, Allocator* allocator)
     : placement_{device, CreateStream(device), allocator},
       engine_(workspace_bytes),
@@ -35,7 +27,7 @@ Worker::~Worker() {
   thread_.join();
 }
 
-Worker::Running Worker::Run(Tenant tenant, const Job& job, const std::function<bool()>& cancelled) {
+Awaited Worker::Run(Tenant tenant, const Job& job, const std::function<bool()>& cancelled) {
   Task task([&] {
     const std::unique_ptr<Backend> backend = OpenBackend(placement_);
     try {
@@ -58,7 +50,7 @@ Worker::Running Worker::Run(Tenant tenant, const Job& job, const std::function<b
       throw Error(Code::kCancelled, "the call was cancelled while it waited for the device");
     }
   }
-  return Running(done.get());
+  return Awaited(done.get());
 }
 
 bool Worker::Withdraw(Tenant tenant, Task* task) {

@@ -9,6 +9,7 @@
 #include <mutex>
 #include <thread>
 
+#include "kernels/awaited.h"
 #include "server/engine/engine.h"
 #include "server/engine/heads.h"
 
@@ -20,25 +21,12 @@ class Worker {
  public:
   using Job = std::function<void(Engine&, const Placement&)>;
 
-  // A job that has been enqueued on the device. It waits for the device before it is destroyed, so
-  // that whatever the kernels read can be freed afterwards.
-  class Running {
-   public:
-    explicit Running(std::shared_ptr<const Marker> end) : end_(std::move(end)) {}
-    Running(Running&&) = default;
-    ~Running();
-    void Wait() { end_->Wait(); }
-
-   private:
-    std::shared_ptr<const Marker> end_;
-  };
-
   Worker(Device device, int64_t workspace_bytes, Allocator* allocator);
   ~Worker();
 
   // Throws what `job` threw, once the device is done with it. A job that has not begun is withdrawn
   // when `cancelled` returns true.
-  Running Run(Tenant tenant, const Job& job, const std::function<bool()>& cancelled);
+  Awaited Run(Tenant tenant, const Job& job, const std::function<bool()>& cancelled);
 
   // Says that memory was freed outside a job, so that it is given back too.
   void NoteFreed();

@@ -24,6 +24,14 @@ void Outgoing::Add(const std::string& name, const Tensor& tensor, Backend& backe
   region_bytes_ += RoomFor(tensor.bytes());
 }
 
+void Outgoing::Stage(const Region& region, Backend& backend) {
+  for (auto& [name, source] : sources_) {
+    char* place = region.data() + source.region_offset;
+    backend.Copy(place, source.tensor.data, source.tensor.bytes());
+    source.tensor.data = place;
+  }
+}
+
 void Outgoing::Begin(std::shared_ptr<const Region> region) {
   region_ = std::move(region);
   const int64_t most = !region_           ? kChunkBytes
@@ -71,7 +79,7 @@ bool Outgoing::Next(Mover& mover, v1::Chunk& chunk) {
     shared.set_region(region_->id);
     shared.set_offset(source.region_offset + piece.offset);
     shared.set_bytes(piece.bytes);
-    // A gradient may have been computed there.
+    // It may have been staged or computed there.
     if (source.tensor.data != region_->data() + source.region_offset) {
       LoadBytes(mover.backend(), source.tensor, piece.offset, region_->At(shared), piece.bytes);
     }

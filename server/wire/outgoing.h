@@ -26,6 +26,9 @@ class Outgoing {
   int64_t region_bytes() const { return region_bytes_; }
   static int64_t RoomFor(int64_t bytes) { return RoundUp(bytes, 256); }
 
+  // Enqueues the copies into a region that Begin will be given. They must be done before Next.
+  void Stage(const Region& region, Backend& backend);
+
   // Chunks are references into `region` if there is one, else data.
   void Begin(std::shared_ptr<const Region> region = nullptr);
 

@@ -299,11 +299,22 @@ def later_flat():
     return case
 
 
+def test_a_last_chunk_that_outgrows_its_room_is_drawn_again(device, route):
+    case = later_flat().to(device, torch.float32)
+    with sampled(EVERYTHING, max_rows=2000):
+        case.check()
+    with sampled(2.0**-9, max_rows=2000):
+        run = case.run()
+    assert last_sampling().entries_per_row > 400
+    assert 0.5 < last_sampling().relative_error / worst_error(run, case.expected()) < 2
+
+
 @pytest.mark.parametrize(
     ("make", "limits", "reason", "plan"),
     [
         (lambda: peaked(spread=1.0), {}, "so flat", "keep"),
         (later_flat, {}, "so flat", "recompute"),
+        (later_flat, {"max_rows": 2000}, "so flat", "recompute"),
         (lambda: peaked(spread=1.0), {"plan": "sampled", "workspace": 400_000}, "fit", "recompute"),
         (peaked, {"plan": "recompute"}, "forced", "recompute"),
         (lambda: draw("FusedLinearJSDLoss"), {}, "distillation", "keep"),
@@ -323,7 +334,7 @@ def test_what_cannot_be_served_runs_exact_and_says_so_once(
         runs = [case.run(), case.run()]
     assert [reason in str(each.message) for each in said] == [True]
     assert last_sampling() is None
-    assert {report.plan for report in trace.forward} == {plan}
+    assert {report.plan for report in trace.backward} == {plan}
     case.check(runs[1])
 
 

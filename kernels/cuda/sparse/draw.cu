@@ -84,8 +84,11 @@ __global__ void __launch_bounds__(kBlock, kType == DType::kF32 ? 2 : 4) DrawRow(
 __global__ void __launch_bounds__(kBlock) PackRows(PackPicks pack) {
   const int64_t row = OwnRow();
   if (row >= pack.rows) return;
-  const int32_t start = pack.starts[row];
-  const int32_t count = pack.starts[row + 1] - start;
+  int64_t start = 0;
+  for (int64_t before = OwnLane(); before < row; before += kWarp) start += pack.Count(before);
+  start = WarpSum(start);
+  const int32_t count = pack.Count(row);
+  if (start + count > pack.capacity) return;
   for (int i = OwnLane(); i < count; i += kWarp) {
     pack.out[start + i] = pack.picks[row * pack.slots + i];
   }

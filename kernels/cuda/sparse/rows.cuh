@@ -14,7 +14,8 @@ __device__ __forceinline__ int OwnWarp() { return threadIdx.x / kWarp; }
 __device__ __forceinline__ int64_t OwnRow() { return int64_t{blockIdx.x} * kWarps + OwnWarp(); }
 
 // In every lane.
-__device__ __forceinline__ float WarpSum(float value) {
+template <class T>
+__device__ __forceinline__ T WarpSum(T value) {
 #pragma unroll
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
     value += __shfl_xor_sync(kAllLanes, value, distance);

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "kernels/backend.h"
+#include "kernels/error.h"
+
+namespace lossd {
+
+// Work that has been enqueued on a device. It waits for the device before it is destroyed, so that
+// whatever the work reads can be freed afterwards.
+class Awaited {
+ public:
+  explicit Awaited(std::shared_ptr<const Marker> end) : end_(std::move(end)) {}
+  Awaited(Awaited&&) = default;
+  ~Awaited() {
+    try {
+      if (end_) end_->Wait();
+    } catch (const Error&) {
+      // A failed device runs nothing more.
+    }
+  }
+
+  void Wait() const { end_->Wait(); }
+
+ private:
+  std::shared_ptr<const Marker> end_;
+};
+
+}  // namespace lossd
