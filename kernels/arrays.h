@@ -13,11 +13,12 @@ template <class T>
 class DeviceArray {
  public:
   DeviceArray() = default;
-  DeviceArray(Backend& backend, int64_t size) : buffer_(backend.Allocate(size * sizeof(T))) {}
+  DeviceArray(Backend& backend, int64_t size)
+      : buffer_(backend.AllocateInternal(size * sizeof(T))) {}
   // No values give a null array, which kernels read as "absent".
   DeviceArray(Backend& backend, std::span<const T> values) {
     if (values.empty()) return;
-    buffer_ = backend.Allocate(values.size_bytes());
+    buffer_ = backend.AllocateInternal(values.size_bytes());
     backend.Upload(data(), values.data(), values.size_bytes());
   }
   DeviceArray(Backend& backend, const std::vector<T>& values)

@@ -97,6 +97,8 @@ class Backend {
   virtual FusedKernels* fused() { return nullptr; }
 
   virtual Buffer Allocate(int64_t bytes) = 0;
+  // For memory that is never handed to the host program, and so may be part of a larger block.
+  virtual Buffer AllocateInternal(int64_t bytes) { return Allocate(bytes); }
   // Returns memory that is cached for reuse to the system. Waits.
   virtual void Trim() = 0;
   // On a GPU, by all processes. On the CPU, by this one.

@@ -1,12 +1,25 @@
 #include "kernels/cuda/backend.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "kernels/cuda/hopper/kernels.h"
 #include "kernels/cuda/sparse/launch.h"
 
 namespace lossd::cuda {
 namespace {
+
+constexpr int64_t kSlabBytes = 64 << 10;
+
+class SlabPart : public Block {
+ public:
+  SlabPart(Buffer whole, int64_t offset) : whole_(std::move(whole)), offset_(offset) {}
+  void* data() const override { return static_cast<char*>(whole_->data()) + offset_; }
+
+ private:
+  Buffer whole_;
+  int64_t offset_;
+};
 
 class PoolBlock : public Block {
  public:
@@ -82,6 +95,17 @@ DeviceInfo CudaBackend::info() const {
 Buffer CudaBackend::Allocate(int64_t bytes) {
   if (Buffer given = allocator_ != nullptr ? allocator_->Allocate(bytes) : nullptr) return given;
   return std::make_shared<PoolBlock>(gpu_, stream_, bytes);
+}
+
+// A pass has a dozen small arrays, and a host program's allocator takes longer than their upload.
+Buffer CudaBackend::AllocateInternal(int64_t bytes) {
+  if (allocator_ == nullptr || bytes > kSlabBytes / 8) return Allocate(bytes);
+  if (!slab_ || slab_used_ + bytes > kSlabBytes) {
+    slab_ = Allocate(kSlabBytes);
+    slab_used_ = 0;
+  }
+  return std::make_shared<SlabPart>(slab_,
+                                 std::exchange(slab_used_, RoundUp(slab_used_ + bytes, 256)));
 }
 
 void CudaBackend::Trim() {

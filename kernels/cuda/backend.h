@@ -18,6 +18,7 @@ class CudaBackend : public Backend {
   FusedKernels* fused() override { return fused_.get(); }
 
   Buffer Allocate(int64_t bytes) override;
+  Buffer AllocateInternal(int64_t bytes) override;
   void Trim() override;
   int64_t UsedBytes() const override;
   Buffer AllocatePinned(int64_t bytes) override;
@@ -49,6 +50,8 @@ class CudaBackend : public Backend {
   Allocator* allocator_;
   std::unique_ptr<FusedKernels> fused_;
   Buffer blas_scratch_;  // taken by the first product
+  Buffer slab_;
+  int64_t slab_used_ = 0;
 };
 
 }  // namespace lossd::cuda

@@ -104,4 +104,4 @@ def where(device: torch.device) -> _core.Where:
             return None
         return memory, memory.data_ptr()
 
-    return device.index, torch.cuda.current_stream(device).cuda_stream, allocate
+    return device.index, torch._C._cuda_getCurrentRawStream(device.index), allocate
