@@ -130,6 +130,11 @@ class Backend {
   virtual void Run(const RowKernel& kernel) = 0;
   virtual void RunSparse(const SparseKernel& kernel) = 0;
   virtual void SumRows(const RowSum& sum) = 0;
+  // Both, at once if the device gains by it. Neither may write what the other reads.
+  virtual void MultiplyAndSum(const Product& product, const RowSum& sum) {
+    Multiply(product);
+    SumRows(sum);
+  }
   // Waits. `first_word` is the index of the first 8 bytes within what is being hashed.
   virtual Digest Hash(const void* data, int64_t bytes, int64_t first_word) = 0;
 };

@@ -90,10 +90,7 @@ Result RemoteStep::Send(const std::shared_ptr<Connection>& connection, const Pre
     (*call.mutable_gradients())[name].set_dtype(static_cast<v1::DType>(dtype));
   }
 
-  // Sending one weight could evict another that is not pinned, so it is all or none.
-  const bool cached =
-      std::all_of(prepared.weights.begin(), prepared.weights.end(),
-                  [&](const auto& each) { return connection->Cached(each.second); });
+  // If one weight evicts another, the retry believes none to be cached, and so pins them all.
   std::list<CacheUpload> uploads;
   for (const auto& [name, id] : prepared.weights) {
     (*call.mutable_inputs())[name].set_head(id);
@@ -103,7 +100,8 @@ Result RemoteStep::Send(const std::shared_ptr<Connection>& connection, const Pre
     for (const auto& other : prepared.weights) {
       if (other.second == last) last.clear();
     }
-    if (!cached) uploads.emplace_back(*session_, *connection, weight, id, last, backend, patience);
+    if (!connection->Cached(id))
+      uploads.emplace_back(*session_, *connection, weight, id, last, backend, patience);
   }
 
   Courier courier(*session_, *connection, backend, patience);

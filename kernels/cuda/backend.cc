@@ -105,7 +105,7 @@ Buffer CudaBackend::AllocateInternal(int64_t bytes) {
     slab_used_ = 0;
   }
   return std::make_shared<SlabPart>(slab_,
-                                 std::exchange(slab_used_, RoundUp(slab_used_ + bytes, 256)));
+                                    std::exchange(slab_used_, RoundUp(slab_used_ + bytes, 256)));
 }
 
 void CudaBackend::Trim() {

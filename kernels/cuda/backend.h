@@ -38,12 +38,16 @@ class CudaBackend : public Backend {
   void Run(const RowKernel& kernel) override;
   void RunSparse(const SparseKernel& kernel) override;
   void SumRows(const RowSum& sum) override;
+  void MultiplyAndSum(const Product& product, const RowSum& sum) override;
   Digest Hash(const void* data, int64_t bytes, int64_t first_word) override;
 
   const Gpu& gpu() const { return gpu_; }
   cudaStream_t stream() const { return stream_; }
 
  private:
+  // On `sms` multiprocessors, or all for 0.
+  void Multiply(const Product& product, int32_t sms);
+
   const Gpu& gpu_;
   CurrentGpu current_;
   cudaStream_t stream_;

@@ -131,7 +131,9 @@ std::optional<cublasLtMatmulHeuristicResult_t> Choose(cublasLtHandle_t handle,
 
 }  // namespace
 
-void CudaBackend::Multiply(const Product& product) {
+void CudaBackend::Multiply(const Product& product) { Multiply(product, 0); }
+
+void CudaBackend::Multiply(const Product& product, int32_t sms) {
   // out^T = op(b)^T * op(a)^T. CUBLAS_COMPUTE_32F never rounds fp32 operands to TF32.
   cublasLtMatmulDescOpaque_t operation{};
   LOSSD_BLAS(cublasLtMatmulDescInit_internal, &operation, sizeof operation, CUBLAS_COMPUTE_32F,
@@ -142,6 +144,8 @@ void CudaBackend::Multiply(const Product& product) {
   };
   transpose(CUBLASLT_MATMUL_DESC_TRANSA, product.transpose_b);
   transpose(CUBLASLT_MATMUL_DESC_TRANSB, product.transpose_a);
+  LOSSD_BLAS(cublasLtMatmulDescSetAttribute, &operation, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, &sms,
+             sizeof sms);
   auto [a, b, out] = Layouts(product);
   cublasLtHandle_t handle = HandleFor(gpu_);
   static const auto multiply =

@@ -70,8 +70,10 @@ Gpu Open(int index) {
   where.allocType = cudaMemAllocationTypePinned;
   where.location = {cudaMemLocationTypeDevice, index};
   const cudaError_t created = cudaMemPoolCreate(&gpu.pool, &where);
+  const cudaError_t opened = cudaStreamCreateWithFlags(&gpu.beside, cudaStreamNonBlocking);
   ContextSetter()(previous);
   Check(created, "creating a memory pool");
+  Check(opened, "creating a stream");
   // Freed memory stays in the pool until Trim, so that steps do not pay to map it again.
   uint64_t keep_all = UINT64_MAX;
   Check(cudaMemPoolSetAttribute(gpu.pool, cudaMemPoolAttrReleaseThreshold, &keep_all),

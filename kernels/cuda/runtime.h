@@ -19,6 +19,7 @@ struct Gpu {
   cudaDeviceProp properties;
   cudaMemPool_t pool;
   CUcontext context;
+  cudaStream_t beside;  // for a kernel that runs beside a product
 
   // Made on first use and never destroyed.
   static const Gpu& Get(int index);

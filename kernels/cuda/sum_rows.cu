@@ -45,7 +45,34 @@ __global__ void __launch_bounds__(kStripePacks* kRowLanes) SumStripe(RowSum sum,
   out.Set(start + col, sum.scale * total + (sum.accumulate ? out.Get(start + col) : 0));
 }
 
+// Lets a product that starts at the same moment take its multiprocessors first.
+__global__ void Pause() { __nanosleep(20'000); }
+
+// The multiprocessors that read the matrix in about the time that the others multiply it. Beside a
+// wider product than this, the sum is too short to be worth any.
+int SpareFor(const Product& product, const cudaDeviceProp& gpu) {
+  constexpr int64_t kLeastElements = 1 << 28;
+  constexpr int64_t kWidest = 1536;
+  const Matrix& a = product.a;
+  const bool pays =
+      a.dtype != DType::kF32 && a.rows * a.cols >= kLeastElements && product.out.cols <= kWidest;
+  return pays ? gpu.multiProcessorCount / 24 * 4 : 0;
+}
+
 }  // namespace
+
+// The sum is bound by memory and the product by arithmetic.
+void CudaBackend::MultiplyAndSum(const Product& product, const RowSum& sum) {
+  const int spare = SpareFor(product, gpu_.properties);
+  if (spare == 0) return Backend::MultiplyAndSum(product, sum);
+  CudaBackend side({device(), gpu_.beside});
+  const auto before = Mark();
+  Multiply(product, gpu_.properties.multiProcessorCount - spare);
+  side.After(*before);
+  Pause<<<1, 1, 0, side.stream()>>>();
+  side.SumRows(sum);
+  After(*side.Mark());
+}
 
 void CudaBackend::SumRows(const RowSum& sum) {
   const int stripes = CeilDiv(sum.in.cols, kStripe);

@@ -20,7 +20,9 @@ inline constexpr int kSegment = 64;
 inline constexpr float kFewestShares = 16;
 
 LOSSD_HD float ThresholdOf(const RowStats& stats, float threshold) {
-  return fmaxf(fminf(threshold, stats.rest / kFewestShares), 0x1p-60f);
+  const float lowered = stats.rest / kFewestShares;
+  const float chosen = lowered < threshold ? lowered : threshold;
+  return chosen > 0x1p-60f ? chosen : 0x1p-60f;
 }
 
 // Enough for any row, with room for the rounding of its kept entries.

@@ -1,18 +1,12 @@
-// A step of a loss with a head, under each of the plans.
+#include "server/engine/head_step.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "server/engine/engine_step.h"
 #include "server/engine/logit_sums.h"
-#include "server/engine/products.h"
-#include "server/engine/rank_sums.h"
-#include "server/engine/sparse_products.h"
 
 namespace lossd {
 namespace {
-
-using v1::Execution;
 
 // With Context::piecewise. Enough to fill a GPU, and an eighth of a usual step.
 constexpr int64_t kPieceRows = 2048;
@@ -28,10 +22,6 @@ constexpr int64_t kPausesAway = 5;
 int64_t RowsForAPause(const Matrix& weight) {
   const int64_t waves = std::max<int64_t>(kUsualVocab / weight.rows, 1);
   return waves * 128 * std::max<int64_t>(128 * 256 / weight.cols, 1);
-}
-
-void Clear(Backend& backend, const Sinks& sinks) {
-  for (const Matrix& matrix : {sinks.hidden, sinks.weight, sinks.bias}) Clear(backend, matrix);
 }
 
 int64_t LargestGroup(const Task& task) {
@@ -90,338 +80,243 @@ Tensor LogpByPosition(const Task& task, const Scorer& scorer) {
   return logp;
 }
 
-class HeadStep : public EngineStep {
- public:
-  using EngineStep::EngineStep;
-
- private:
-  Result RunForward(const Call& call) override {
-    const std::unique_ptr<Scorer> scorer = MakeScorer(call, true);
-    if (sampling_ && !obstacle_ && task().rows() > 0) {
-      if (std::optional<Result> result = RunSampled(call, *scorer)) return std::move(*result);
-    }
-    const int64_t rows = task().rows();
-    Ranks* ranks = call.context.ranks;
-    Problem problem = ProblemOf(*scorer, rows);
-    if (call.context.served && execution_.work_ahead()) problem.pauses_away = kPausesAway;
-    plan_ = Agreed(ranks, PlanStep(problem, call.workspace_bytes, execution_));
-    if (ranks != nullptr) {
-      plan_.score_rows = std::min(plan_.score_rows, kShardedRows);
-      // The weight's product, if there is one, hides the sum of the hidden gradient.
-      if (!Wants(task().model.weight))
-        plan_.product_rows = std::min(plan_.product_rows, kShardedRows / 2);
-    }
-    if (call.context.piecewise) plan_.score_rows = std::min(plan_.score_rows, kPieceRows);
-    workspace_->MakeRoom(plan_.working_bytes);
-
-    Cache cache{.bytes = plan_.held_bytes};
-    int64_t chunks = 0;
-    Pending pending;
-    if (plan_.kind == Execution::ROW_CHUNKS) {
-      chunks = RunChunks(*scorer, cache);
-    } else if (rows > 0) {
-      const Matrix& weight = scorer->model().weight;
-      if (plan_.kind == Execution::KEEP) {
-        cache.kept = Scratch(call.backend, weight.dtype, rows, weight.rows);
-      }
-      pending = scorer->Score({0, rows}, cache.kept, plan_.score_rows);
-      chunks = CeilDiv(rows, plan_.score_rows);
-    }
-    if (task().logit_sums)
-      EnqueueLogitSums(task(), call.inputs, scorer->model(), *scores_, pending);
-    if (plan_.early_rows > 0) {
-      cache.early = Scratch(call.backend, DType::kF32, plan_.early_rows, problem.width);
-    }
-    const bool only_logp = !task().logp_output.empty() && gradients_.empty() && rows > 0;
-    Result result = only_logp && !call.context.served
-                        ? Result{{{task().logp_output, LogpByPosition(task(), *scorer)}}}
-                        : EnqueueOutputs(pending, call.backend,
-                                         Early(scorer->model(), cache, {0, plan_.early_split}));
-    result.report = ReportOf(plan_.kind, *scorer, rows, chunks, plan_.working_bytes);
-    if (!execution_.work_ahead()) result.ready = nullptr;
-    if (plan_.kind == Execution::KEEP || plan_.kind == Execution::ROW_CHUNKS) {
-      cache_ = workspace_->Keep(std::move(cache));
-    }
-    return result;
-  }
-
-  // Nothing, and an obstacle, if the step is better run by an exact plan from the start.
-  std::optional<Result> RunSampled(const Call& call, Scorer& scorer) {
-    std::optional<Sampler> sampler = Probe(call, scorer, true);
-    if (!sampler) return {};
-    Pending pending = sampler->ScoreTheRest();
-    if (task().logit_sums) EnqueueLogitSums(task(), call.inputs, scorer.model(), *scores_, pending);
-    Result result = EnqueueOutputs(pending, call.backend, [&] { sampler->DrawTheLast(); });
-    result.ready = nullptr;
-    const std::shared_ptr<Sample> sample = sampler->Finish();
-    if (sample) {
-      plan_.kind = Execution::SAMPLED;
-      plan_.held_bytes = sample->bytes;
-      cache_ = workspace_->Keep({.sample = sample, .bytes = sample->bytes});
-    } else {
-      obstacle_ = sampler->obstacle();
-    }
-    result.report =
-        ReportOf(plan_.kind, scorer, task().rows(), sampler->chunks(), plan_.working_bytes);
-    return result;
-  }
-
-  // A sampler past its first chunk, or an obstacle. Leaves `plan_` at recomputing.
-  std::optional<Sampler> Probe(const Call& call, Scorer& scorer, bool may_defer) {
-    std::optional<SamplePlan> plan = Agreed(
-        call.context.ranks, PlanSample(ProblemOf(scorer, task().rows()), sampling_->threshold(),
-                                       call.workspace_bytes, execution_));
-    plan_ = {.kind = Execution::RECOMPUTE, .working_bytes = plan ? plan->working_bytes : 0};
-    if (!plan) {
-      obstacle_ = v1::SamplingReport::WORKSPACE;
-      return {};
-    }
-    plan->defers = plan->defers && may_defer;
-    workspace_->MakeRoom(plan->working_bytes);
-    Sampler sampler(scorer, task().rows(), *sampling_, *plan,
-                    workspace_->OpenSide(call.backend.device()));
-    if (sampler.Probe()) return sampler;
-    obstacle_ = sampler.obstacle();
-    return {};
-  }
-
-  // For a second Backward, or after eviction. Null, and an obstacle, if there is now less room.
-  std::shared_ptr<Sample> SampleAgain(const Call& call, Scorer& scorer) {
-    std::optional<Sampler> sampler = Probe(call, scorer, false);
-    if (!sampler) return nullptr;
-    sampler->ScoreTheRest();
-    sampler->DrawTheLast();
-    std::shared_ptr<Sample> sample = sampler->Finish();
-    if (!sample) obstacle_ = sampler->obstacle();
-    return sample;
-  }
-
-  int64_t PauseRows(const BoundModel& model) const {
-    if (task().smooths) return 0;
-    // A CPU never waits for the host, and has pauses only in forced chunks, for tests.
-    const int64_t rows = model.backend.device().is_cpu() ? 0 : RowsForAPause(model.weight);
-    if (!execution_.has_max_rows()) return rows;
-    return std::min(rows == 0 ? task().rows() : rows, execution_.max_rows());
-  }
-
-  // See Plan::early_rows.
-  static Meanwhile Early(const BoundModel& model, const Cache& cache, RowRange rows) {
-    if (!cache.early || rows.size() == 0) return nullptr;
-    return [&model, &cache, rows] {
-      model.backend.Multiply({cache.kept.Rows(rows.begin, rows.size()), false, model.weight, false,
-                              cache.early.Rows(rows.begin, rows.size())});
-    };
-  }
-
-  // Scores and differentiates a chunk at a time, summing the gradients of the unscaled loss.
-  int64_t RunChunks(Scorer& scorer, Cache& sums) {
-    const BoundModel& model = scorer.model();
-    Backend& backend = model.backend;
-    const auto [vocab, width] = std::pair(model.weight.rows, model.weight.cols);
-    const auto take = [&](const std::string& input, int64_t rows, int64_t cols) {
-      return Wants(input) ? Scratch(backend, DType::kF32, rows, cols) : Scratch();
-    };
-    sums.hidden = take(task().model.hidden, task().rows(), width);
-    sums.weight = take(task().model.weight, vocab, width);
-    sums.bias = take(task().model.bias, 1, vocab);
-    Sinks sinks{sums.hidden, nullptr, sums.weight, sums.bias};
-    RankSum across(model.ranks, backend, sums.hidden);
-
-    const Scratch room(backend, model.weight.dtype, plan_.chunk_rows, vocab);
-    std::vector<Seed> seeds(task().rows());
-    int64_t chunks = 0;
-    summed_rows_ = 0;
-    for (int64_t begin = 0; begin < task().rows(); ++chunks) {
-      const RowRange chunk = NextChunk(task(), begin, plan_.chunk_rows);
-      const Matrix kept = room.Rows(0, chunk.size());
-      begin = chunk.end;
-      scorer.Score(chunk, kept, plan_.score_rows).Wait(backend);
-      loss_->Differentiate("loss", chunk, *scores_, seeds);
-      Selection selection = Select(chunk, seeds, model.ranks);
-      if (across) sinks.on_final = [&](int64_t rows) { across.Start(std::min(rows, chunk.end)); };
-      if (selection.size() == 0) continue;
-      summed_rows_ += selection.size();
-      MultiplyKept(scorer, std::move(selection), chunk, kept, plan_.product_rows, sinks);
-      sinks.accumulate = true;
-    }
-    if (summed_rows_ == 0) Clear(backend, sinks);
-    across.Finish();
-    return chunks;
-  }
-
-  Gradients RunBackward(const Call& call, const TensorMap& upstream) override {
-    // Taken out of the workspace's reach, and gone afterwards whatever happens.
-    Cache cache = cache_ ? std::move(*cache_) : Cache();
-    cache_.reset();
-    Ranks* ranks = call.context.ranks;
-    const Sample::Fate fate =
-        cache.sample ? cache.sample->Settle(*workspace_->OpenSide(call.backend.device()))
-                     : Sample::Fate::kWhole;
-    if (fate != Sample::Fate::kWhole) cache = {};
-    const bool cached = cache.kept || cache.hidden || cache.weight || cache.bias || cache.sample;
-    if (!OnAll(ranks, cached)) cache = {};
-    if (cache.bytes > 0) {
-      workspace_->MakeRoom(cache.sample ? cache.sample->entries * kWorkingBytesPerEntry
-                                        : plan_.working_bytes);
-    }
-
-    Backend& backend = call.backend;
-    const std::unique_ptr<Scorer> scorer = MakeScorer(call, false);
-    // Before the gradients exist, whose room it needs.
-    if (sampling_ && !obstacle_ && task().rows() > 0 && !cache.sample) {
-      if (OnAll(ranks, fate != Sample::Fate::kTooFlat)) {
-        cache.sample = SampleAgain(call, *scorer);
-      } else {
-        obstacle_ = v1::SamplingReport::FLAT_ROWS;
-      }
-    }
-    Gradients result;
-    const auto output = [&](const std::string& input) { return Output(call, input, result); };
-    const Matrix hidden = output(task().model.hidden);
-    const Matrix weight = cache.sample ? Matrix() : output(task().model.weight);
-    const Matrix bias = output(task().model.bias);
-
-    float scale = 1;
-    if (plan_.kind == Execution::ROW_CHUNKS && (cache.hidden || cache.weight || cache.bias)) {
-      const auto found = upstream.find("loss");
-      scale = found == upstream.end() ? 0 : Convert<double>(OnHost(backend, found->second))[0];
-      if (weight) CopyRows(backend, weight, cache.weight, scale);
-      result.report = ReportOf(plan_.kind, *scorer, summed_rows_, 1, plan_.held_bytes);
-    } else {
-      // Rows that share a position, and ranks' shares, are added in fp32 before they are rounded.
-      const auto& at = task().positions;
-      if (hidden && (ranks != nullptr || std::adjacent_find(at.begin(), at.end()) != at.end())) {
-        cache.hidden = Scratch(backend, DType::kF32, task().rows(), hidden.cols);
-      }
-      if (bias) cache.bias = Scratch(backend, DType::kF32, 1, scorer->model().weight.rows);
-      Sinks sinks{cache.hidden ? Matrix(cache.hidden) : hidden,
-                  cache.hidden ? nullptr : &scorer->model().source_rows, weight, cache.bias};
-      if (call.context.piecewise && hidden && !cache.hidden) {
-        sinks.on_final = [&](int64_t rows) {
-          result.milestones.push_back(
-              {task().model.hidden, rows * hidden.cols * SizeOf(hidden.dtype), backend.Mark()});
-        };
-      }
-      RankSum across(ranks, backend, cache.hidden);
-      if (across) sinks.on_final = [&](int64_t rows) { across.Start(rows); };
-      const RowRange early{plan_.early_split, plan_.early_rows};
-      const std::vector<Seed> seeds =
-          Seeds(upstream, backend, Early(scorer->model(), cache, early));
-      if (cache.sample) {
-        MultiplySample(call, *scorer, seeds, *cache.sample, sinks, across, result);
-      } else {
-        result.report =
-            Multiply(call, *scorer, seeds, std::move(cache.kept), std::move(cache.early), sinks);
-        across.Finish();
-      }
-    }
-    if (cache.bias && ranks != nullptr)
-      cache.bias = WholeRow(scorer->model(), cache.bias, bias.cols);
-    if (cache.hidden) ScatterRows(scorer->model(), cache.hidden, scale, hidden);
-    if (cache.bias) CopyRows(backend, bias, cache.bias, scale);
-    return result;
-  }
-
-  // Adds the gradient of `input` to `result`, uninitialised. Absent if it is not wanted.
-  Matrix Output(const Call& call, const std::string& input, Gradients& result) const {
-    if (!Wants(input)) return {};
-    Tensor& gradient = result.tensors[input] = GradientLike(input);
-    if (call.context.place && !gradient.slice) call.context.place(input, gradient);
-    if (gradient.data == nullptr) gradient = Allocated(call.backend, gradient);
-    return gradient.matrix();
-  }
-
-  // Adds the weight's gradient, or the entries for it, and the report to `result`.
-  void MultiplySample(const Call& call, const Scorer& scorer, const std::vector<Seed>& seeds,
-                      const Sample& sample, Sinks sinks, RankSum& across, Gradients& result) const {
-    const std::string& weight = task().model.weight;
-    const Selection selection = Select({0, task().rows()}, seeds, call.context.ranks);
-    result.report = ReportOf(Execution::SAMPLED, scorer, selection.size(), 1, sample.bytes);
-    if (selection.size() == 0) {
-      sinks.weight = Output(call, weight, result);
-      Clear(call.backend, sinks);
-      return across.Finish();
-    }
-    const bool may_export = call.context.accept_entries && Wants(weight);
-    SparseProducts products(scorer, task(), *scores_, sample, selection, may_export);
-    const bool exports =
-        may_export && products.entries() * kEntryBytes < GradientLike(weight).bytes();
-    if (!exports) sinks.weight = Output(call, weight, result);
-    products.Multiply(sinks, exports);
-    across.Finish();
-    if (exports) products.Export(weight, result.tensors);
-    *result.report.mutable_sampling() = products.Estimate(sinks.hidden);
-  }
-
-  // From the kept matrix if it can serve, else by recomputing.
-  v1::Report Multiply(const Call& call, Scorer& scorer, const std::vector<Seed>& seeds,
-                      Scratch kept, Scratch early, const Sinks& sinks) {
-    const RowRange all{0, task().rows()};
-    Selection selection = Select(all, seeds, call.context.ranks);
-    const int64_t rows = selection.size();
-    if (rows == 0) {
-      Clear(call.backend, sinks);
-      return ReportOf(plan_.kind, scorer, 0, 0, 0);
-    }
-    const auto served = [&](const Seed& seed) { return scorer.KeptServes(seed); };
-    if (kept && std::all_of(selection.seeds.begin(), selection.seeds.end(), served)) {
-      const int64_t block = std::min(plan_.product_rows,
-                                     call.context.piecewise && sinks.on_final ? kPieceRows : rows);
-      MultiplyKept(scorer, std::move(selection), all, kept, block, sinks, std::move(early));
-      return ReportOf(Execution::KEEP, scorer, rows, CeilDiv(rows, block), plan_.working_bytes);
-    }
-    kept = early = {};
-    const Sweep sweep = Agreed(
-        call.context.ranks, PlanSweep(ProblemOf(scorer, rows), call.workspace_bytes, execution_));
-    workspace_->MakeRoom(sweep.working_bytes);
-    const int64_t tiles = MultiplyTiles(scorer, selection, sweep, sinks, call.context);
-    return ReportOf(Execution::RECOMPUTE, scorer, rows, tiles, sweep.working_bytes);
-  }
-
-  std::unique_ptr<Scorer> MakeScorer(const Call& call, bool forward) {
-    const ScorerInputs inputs{task(),       call.inputs,          call.backend,
-                              call.context, execution_.kernels(), *scores_,
-                              forward,      !gradients_.empty()};
-    return task().kind == Task::Kind::kDistil ? MakeDistilScorer(inputs)
-                                              : MakeSoftmaxScorer(inputs);
-  }
-
-  Problem ProblemOf(const Scorer& scorer, int64_t rows) const {
-    const Matrix& weight = scorer.model().weight;
-    int64_t gradient_bytes = 0;
-    for (const auto& [name, dtype] : gradients_) gradient_bytes += GradientLike(name).held_bytes();
-    return {.rows = rows,
-            .width = weight.cols,
-            .vocab = weight.rows,
-            .element_bytes = SizeOf(weight.dtype),
-            .costs = scorer.costs(),
-            .hidden_gradient = Wants(task().model.hidden),
-            .weight_gradient = Wants(task().model.weight),
-            .bias_gradient = Wants(task().model.bias),
-            .gradient_bytes = gradient_bytes,
-            .can_keep = scorer.KeptServes({.logit_sum = task().smooths ? 1.0f : 0.0f}),
-            .reduced = task().reduced(),
-            .largest_group = LargestGroup(task()),
-            .pause_rows = PauseRows(scorer.model())};
-  }
-
-  static v1::Report ReportOf(Execution::Plan plan, const Scorer& scorer, int64_t rows,
-                             int64_t chunks, int64_t bytes) {
-    v1::Report report;
-    report.set_plan(plan);
-    report.set_kernels(scorer.kernels());
-    report.set_rows(rows);
-    report.set_chunks(chunks);
-    report.set_workspace_bytes(bytes);
-    return report;
-  }
-
-  Plan plan_{};
-  std::shared_ptr<Cache> cache_;
-  int64_t summed_rows_ = 0;  // rows that have a gradient in the row-chunk plan's sums
-};
-
 }  // namespace
+
+Result HeadStep::RunForward(const Call& call) {
+  const std::unique_ptr<Scorer> scorer = MakeScorer(call, true);
+  if (sampling_ && !obstacle_ && task().rows() > 0) {
+    if (std::optional<Result> result = RunSampled(call, *scorer)) return std::move(*result);
+  }
+  const int64_t rows = task().rows();
+  Ranks* ranks = call.context.ranks;
+  Problem problem = ProblemOf(*scorer, rows);
+  if (call.context.served && execution_.work_ahead()) problem.pauses_away = kPausesAway;
+  plan_ = Agreed(ranks, PlanStep(problem, call.workspace_bytes, execution_));
+  if (ranks != nullptr) {
+    plan_.score_rows = std::min(plan_.score_rows, kShardedRows);
+    // The weight's product, if there is one, hides the sum of the hidden gradient.
+    if (!Wants(task().model.weight))
+      plan_.product_rows = std::min(plan_.product_rows, kShardedRows / 2);
+  }
+  if (call.context.piecewise) plan_.score_rows = std::min(plan_.score_rows, kPieceRows);
+  workspace_->MakeRoom(plan_.working_bytes);
+
+  Cache cache{.bytes = plan_.held_bytes};
+  int64_t chunks = 0;
+  Pending pending;
+  if (plan_.kind == Execution::ROW_CHUNKS) {
+    chunks = RunChunks(*scorer, cache);
+  } else if (rows > 0) {
+    const Matrix& weight = scorer->model().weight;
+    if (plan_.kind == Execution::KEEP) {
+      cache.kept = Scratch(call.backend, weight.dtype, rows, weight.rows);
+    }
+    pending = scorer->Score({0, rows}, cache.kept, plan_.score_rows);
+    chunks = CeilDiv(rows, plan_.score_rows);
+  }
+  if (task().logit_sums) EnqueueLogitSums(task(), call.inputs, scorer->model(), *scores_, pending);
+  if (plan_.early_rows > 0) {
+    cache.early = Scratch(call.backend, DType::kF32, plan_.early_rows, problem.width);
+  }
+  const bool only_logp = !task().logp_output.empty() && gradients_.empty() && rows > 0;
+  Result result = only_logp && !call.context.served
+                      ? Result{{{task().logp_output, LogpByPosition(task(), *scorer)}}}
+                      : EnqueueOutputs(pending, call.backend,
+                                       Early(scorer->model(), cache, {0, plan_.early_split}));
+  result.report = ReportOf(plan_.kind, *scorer, rows, chunks, plan_.working_bytes);
+  if (!execution_.work_ahead()) result.ready = nullptr;
+  if (plan_.kind == Execution::KEEP || plan_.kind == Execution::ROW_CHUNKS) {
+    cache_ = workspace_->Keep(std::move(cache));
+  }
+  return result;
+}
+
+int64_t HeadStep::PauseRows(const BoundModel& model) const {
+  if (task().smooths) return 0;
+  // A CPU never waits for the host, and has pauses only in forced chunks, for tests.
+  const int64_t rows = model.backend.device().is_cpu() ? 0 : RowsForAPause(model.weight);
+  if (!execution_.has_max_rows()) return rows;
+  return std::min(rows == 0 ? task().rows() : rows, execution_.max_rows());
+}
+
+HeadStep::Meanwhile HeadStep::Early(const BoundModel& model, const Cache& cache, RowRange rows) {
+  if (!cache.early || rows.size() == 0) return nullptr;
+  return [&model, &cache, rows] {
+    model.backend.Multiply({cache.kept.Rows(rows.begin, rows.size()), false, model.weight, false,
+                            cache.early.Rows(rows.begin, rows.size())});
+  };
+}
+
+int64_t HeadStep::RunChunks(Scorer& scorer, Cache& sums) {
+  const BoundModel& model = scorer.model();
+  Backend& backend = model.backend;
+  const auto [vocab, width] = std::pair(model.weight.rows, model.weight.cols);
+  const auto take = [&](const std::string& input, int64_t rows, int64_t cols) {
+    return Wants(input) ? Scratch(backend, DType::kF32, rows, cols) : Scratch();
+  };
+  sums.hidden = take(task().model.hidden, task().rows(), width);
+  sums.weight = take(task().model.weight, vocab, width);
+  sums.bias = take(task().model.bias, 1, vocab);
+  Sinks sinks{sums.hidden, nullptr, sums.weight, sums.bias};
+  RankSum across(model.ranks, backend, sums.hidden);
+
+  const Scratch room(backend, model.weight.dtype, plan_.chunk_rows, vocab);
+  std::vector<Seed> seeds(task().rows());
+  int64_t chunks = 0;
+  summed_rows_ = 0;
+  for (int64_t begin = 0; begin < task().rows(); ++chunks) {
+    const RowRange chunk = NextChunk(task(), begin, plan_.chunk_rows);
+    const Matrix kept = room.Rows(0, chunk.size());
+    begin = chunk.end;
+    scorer.Score(chunk, kept, plan_.score_rows).Wait(backend);
+    loss_->Differentiate("loss", chunk, *scores_, seeds);
+    Selection selection = Select(chunk, seeds, model.ranks);
+    if (across) sinks.on_final = [&](int64_t rows) { across.Start(std::min(rows, chunk.end)); };
+    if (selection.size() == 0) continue;
+    summed_rows_ += selection.size();
+    MultiplyKept(scorer, std::move(selection), chunk, kept, plan_.product_rows, sinks);
+    sinks.accumulate = true;
+  }
+  if (summed_rows_ == 0) Clear(backend, sinks);
+  across.Finish();
+  return chunks;
+}
+
+Gradients HeadStep::RunBackward(const Call& call, const TensorMap& upstream) {
+  // Taken out of the workspace's reach, and gone afterwards whatever happens.
+  Cache cache = cache_ ? std::move(*cache_) : Cache();
+  cache_.reset();
+  Ranks* ranks = call.context.ranks;
+  const bool cached = cache.kept || cache.hidden || cache.weight || cache.bias || cache.sample;
+  if (!OnAll(ranks, cached)) cache = {};
+  if (cache.bytes > 0) {
+    workspace_->MakeRoom(cache.sample ? cache.bytes / sizeof(Pick) * kWorkingBytesPerEntry
+                                      : plan_.working_bytes);
+  }
+
+  Backend& backend = call.backend;
+  const std::unique_ptr<Scorer> scorer = MakeScorer(call, false);
+  // Before the gradients exist, whose room it needs.
+  if (sampling_ && !obstacle_ && task().rows() > 0 && !cache.sample) {
+    cache.sample = SampleAgain(call, *scorer);
+  }
+  Gradients result;
+  const auto output = [&](const std::string& input) { return Output(call, input, result); };
+  const Matrix hidden = output(task().model.hidden);
+  const Matrix weight = cache.sample ? Matrix() : output(task().model.weight);
+  const Matrix bias = output(task().model.bias);
+
+  float scale = 1;
+  if (plan_.kind == Execution::ROW_CHUNKS && (cache.hidden || cache.weight || cache.bias)) {
+    const auto found = upstream.find("loss");
+    scale = found == upstream.end() ? 0 : Convert<double>(OnHost(backend, found->second))[0];
+    if (weight) CopyRows(backend, weight, cache.weight, scale);
+    result.report = ReportOf(plan_.kind, *scorer, summed_rows_, 1, plan_.held_bytes);
+  } else {
+    // Rows that share a position, and ranks' shares, are added in fp32 before they are rounded.
+    const auto& at = task().positions;
+    if (hidden && (ranks != nullptr || std::adjacent_find(at.begin(), at.end()) != at.end())) {
+      cache.hidden = Scratch(backend, DType::kF32, task().rows(), hidden.cols);
+    }
+    if (bias) cache.bias = Scratch(backend, DType::kF32, 1, scorer->model().weight.rows);
+    Sinks sinks{cache.hidden ? Matrix(cache.hidden) : hidden,
+                cache.hidden ? nullptr : &scorer->model().source_rows, weight, cache.bias};
+    if (call.context.piecewise && hidden && !cache.hidden) {
+      sinks.on_final = [&](int64_t rows) {
+        result.milestones.push_back(
+            {task().model.hidden, rows * hidden.cols * SizeOf(hidden.dtype), backend.Mark()});
+      };
+    }
+    RankSum across(ranks, backend, cache.hidden);
+    if (across) sinks.on_final = [&](int64_t rows) { across.Start(rows); };
+    const RowRange early{plan_.early_split, plan_.early_rows};
+    const std::vector<Seed> seeds = Seeds(upstream, backend, Early(scorer->model(), cache, early));
+    if (cache.sample && !Settled(call, *cache.sample)) {
+      cache.sample = nullptr;
+      sinks.weight = output(task().model.weight);
+    }
+    if (cache.sample) {
+      MultiplySample(call, *scorer, seeds, *cache.sample, sinks, across, result);
+    } else {
+      result.report =
+          Multiply(call, *scorer, seeds, std::move(cache.kept), std::move(cache.early), sinks);
+      across.Finish();
+    }
+  }
+  if (cache.bias && ranks != nullptr) cache.bias = WholeRow(scorer->model(), cache.bias, bias.cols);
+  if (cache.hidden) ScatterRows(scorer->model(), cache.hidden, scale, hidden);
+  if (cache.bias) CopyRows(backend, bias, cache.bias, scale);
+  return result;
+}
+
+Matrix HeadStep::Output(const Call& call, const std::string& input, Gradients& result) const {
+  if (!Wants(input)) return {};
+  Tensor& gradient = result.tensors[input] = GradientLike(input);
+  if (call.context.place && !gradient.slice) call.context.place(input, gradient);
+  if (gradient.data == nullptr) gradient = Allocated(call.backend, gradient);
+  return gradient.matrix();
+}
+
+v1::Report HeadStep::Multiply(const Call& call, Scorer& scorer, const std::vector<Seed>& seeds,
+                              Scratch kept, Scratch early, const Sinks& sinks) {
+  const RowRange all{0, task().rows()};
+  Selection selection = Select(all, seeds, call.context.ranks);
+  const int64_t rows = selection.size();
+  if (rows == 0) {
+    Clear(call.backend, sinks);
+    return ReportOf(plan_.kind, scorer, 0, 0, 0);
+  }
+  const auto served = [&](const Seed& seed) { return scorer.KeptServes(seed); };
+  if (kept && std::all_of(selection.seeds.begin(), selection.seeds.end(), served)) {
+    const int64_t block =
+        std::min(plan_.product_rows, call.context.piecewise && sinks.on_final ? kPieceRows : rows);
+    MultiplyKept(scorer, std::move(selection), all, kept, block, sinks, std::move(early));
+    return ReportOf(Execution::KEEP, scorer, rows, CeilDiv(rows, block), plan_.working_bytes);
+  }
+  kept = early = {};
+  const Sweep sweep = Agreed(call.context.ranks,
+                             PlanSweep(ProblemOf(scorer, rows), call.workspace_bytes, execution_));
+  workspace_->MakeRoom(sweep.working_bytes);
+  const int64_t tiles = MultiplyTiles(scorer, selection, sweep, sinks, call.context);
+  return ReportOf(Execution::RECOMPUTE, scorer, rows, tiles, sweep.working_bytes);
+}
+
+std::unique_ptr<Scorer> HeadStep::MakeScorer(const Call& call, bool forward) {
+  const ScorerInputs inputs{task(),       call.inputs,          call.backend,
+                            call.context, execution_.kernels(), *scores_,
+                            forward,      !gradients_.empty()};
+  return task().kind == Task::Kind::kDistil ? MakeDistilScorer(inputs) : MakeSoftmaxScorer(inputs);
+}
+
+Problem HeadStep::ProblemOf(const Scorer& scorer, int64_t rows) const {
+  const Matrix& weight = scorer.model().weight;
+  int64_t gradient_bytes = 0;
+  for (const auto& [name, dtype] : gradients_) gradient_bytes += GradientLike(name).held_bytes();
+  return {.rows = rows,
+          .width = weight.cols,
+          .vocab = weight.rows,
+          .element_bytes = SizeOf(weight.dtype),
+          .costs = scorer.costs(),
+          .hidden_gradient = Wants(task().model.hidden),
+          .weight_gradient = Wants(task().model.weight),
+          .bias_gradient = Wants(task().model.bias),
+          .gradient_bytes = gradient_bytes,
+          .can_keep = scorer.KeptServes({.logit_sum = task().smooths ? 1.0f : 0.0f}),
+          .reduced = task().reduced(),
+          .largest_group = LargestGroup(task()),
+          .pause_rows = PauseRows(scorer.model())};
+}
+
+v1::Report HeadStep::ReportOf(Execution::Plan plan, const Scorer& scorer, int64_t rows,
+                              int64_t chunks, int64_t bytes) {
+  v1::Report report;
+  report.set_plan(plan);
+  report.set_kernels(scorer.kernels());
+  report.set_rows(rows);
+  report.set_chunks(chunks);
+  report.set_workspace_bytes(bytes);
+  return report;
+}
 
 std::shared_ptr<EngineStep> MakeHeadStep(std::unique_ptr<Loss> loss, const Request& request,
                                          std::shared_ptr<Workspace> workspace) {

@@ -162,6 +162,10 @@ std::vector<int32_t> Sinks::HiddenRowsOf(const Selection& selection) const {
   return rows;
 }
 
+void Clear(Backend& backend, const Sinks& sinks) {
+  for (const Matrix& matrix : {sinks.hidden, sinks.weight, sinks.bias}) Clear(backend, matrix);
+}
+
 Selection Select(RowRange range, std::span<const Seed> seeds, Ranks* ranks) {
   Selection selection;
   selection.rows.reserve(range.size());
@@ -221,6 +225,7 @@ void MultiplyKept(Scorer& scorer, Selection selection, RowRange range, const Mat
       backend.Run(CombineRows{rows, m, nullptr, {m, nullptr, scales.data()}});
     scales = {};
   }
+  const RowSum bias{m, rows, sinks.bias, scales.data(), unit, sinks.accumulate};
   if (sinks.weight) {
     const Scratch scaled =
         scales.data() == nullptr ? Scratch() : Scratch(backend, m.dtype, rows, model.weight.cols);
@@ -230,9 +235,11 @@ void MultiplyKept(Scorer& scorer, Selection selection, RowRange range, const Mat
       backend.Run(CombineRows{rows, scaled, nullptr, term});
     }
     const Matrix x = scaled ? Matrix(scaled) : hidden.Block(0, rows);
-    backend.Multiply({m, true, x, false, sinks.weight, unit, sinks.accumulate});
+    const Product product{m, true, x, false, sinks.weight, unit, sinks.accumulate};
+    sinks.bias ? backend.MultiplyAndSum(product, bias) : backend.Multiply(product);
+  } else if (sinks.bias) {
+    backend.SumRows(bias);
   }
-  if (sinks.bias) backend.SumRows({m, rows, sinks.bias, scales.data(), unit, sinks.accumulate});
 }
 
 int64_t MultiplyTiles(Scorer& scorer, const Selection& selection, const Sweep& sweep,

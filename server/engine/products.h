@@ -18,6 +18,8 @@ struct Sinks {
   std::vector<int32_t> HiddenRowsOf(const Selection& selection) const;
 };
 
+void Clear(Backend& backend, const Sinks& sinks);
+
 // The rows of `range` whose seeds are not zero, in order. Any ranks must all find the same.
 Selection Select(RowRange range, std::span<const Seed> seeds, Ranks* ranks);
 

@@ -11,8 +11,6 @@ using v1::SamplingReport;
 
 // Once the first chunk is past, the other way is to recompute, so flatter rows are put up with.
 constexpr int64_t kLaterAllowance = 2;
-// A deferred chunk has room for this many times the earlier rows' mean.
-constexpr double kLaterRise = 4;
 
 // The most entries that any draw could have given, or infinity if a row had too few slots. Only
 // logits too large for fp32 do that.
@@ -24,17 +22,14 @@ double MostEntries(std::span<const Tally> tallies, int64_t slots) {
 
 }  // namespace
 
-Sample::Fate Sample::Settle(Backend& side) {
-  if (!deferred_) return Fate::kWhole;
+bool Sample::Settle(Backend& backend) {
+  if (!deferred_) return true;
   const Deferred last = *std::exchange(deferred_, std::nullopt);
   std::vector<Tally> tallies(last.rows);
-  side.After(*last.drawn);
-  last.tallies.Download(side, tallies);
-  const double most = MostEntries(tallies, last.slots);
-  if (most > last.worthwhile) return Fate::kTooFlat;
-  if (most > last.capacity) return Fate::kOverflowed;
+  last.tallies.Download(backend, tallies);
+  if (MostEntries(tallies, last.slots) > last.capacity) return false;
   AddLines(tallies, 0);
-  return Fate::kWhole;
+  return true;
 }
 
 void Sample::AddLines(std::span<const Tally> tallies, int64_t twin_rows) {
@@ -42,7 +37,6 @@ void Sample::AddLines(std::span<const Tally> tallies, int64_t twin_rows) {
   for (int64_t row = 0; row < std::ssize(tallies); picks += tallies[row++].count) {
     const bool twin = row >= std::ssize(tallies) - twin_rows;
     (twin ? twins : rows).push_back({picks, tallies[row].count});
-    if (!twin) entries += tallies[row].count;
   }
 }
 
@@ -130,7 +124,8 @@ void Sampler::Collect() {
   const int64_t rows = std::ssize(tallies) - twin_rows;
   most_entries_ += MostEntries(std::span(tallies).first(rows), plan_.slots);
   const bool first = twin_rows > 0;
-  const bool pays = most_entries_ <= Worthwhile(first ? rows : kLaterAllowance * rows_);
+  const double worthwhile = BreakEven(scorer_.model()) * (first ? rows : kLaterAllowance * rows_);
+  const bool pays = plan_.forced || most_entries_ <= worthwhile;
   const double expected = most_entries_ * (first ? static_cast<double>(rows_) / rows : 1);
   Ranks* ranks = scorer_.model().ranks;
   if (!OnAll(ranks, pays && expected + rows_ <= plan_.most_entries)) {
@@ -146,15 +141,15 @@ void Sampler::Collect() {
 
 void Sampler::Defer() {
   if (in_flight_ == 0) return;
-  // Too little room costs Backward a product.
-  const double each = std::max(BreakEven(scorer_.model()) / 2,
-                               kLaterRise * most_entries_ / std::ssize(sample_->rows));
-  const auto capacity =
-      static_cast<int64_t>(std::min(std::min<double>(each, plan_.slots) * in_flight_,
-                                    plan_.most_entries - rows_ - most_entries_));
+  const double mean = most_entries_ / std::ssize(sample_->rows);
+  const double each =
+      plan_.forced ? INFINITY : std::max(BreakEven(scorer_.model()), kLaterAllowance * mean);
+  const double wanted = std::min<double>(each, plan_.slots) * in_flight_;
+  const double room = plan_.most_entries - rows_ - most_entries_;
+  const auto capacity = static_cast<int64_t>(std::min(wanted, room));
   Pack(in_flight_, capacity);
-  sample_->deferred_ = {tallies_,    drawn_,   in_flight_,
-                        plan_.slots, capacity, Worthwhile(kLaterAllowance * rows_) - most_entries_};
+  sample_->cramped = room < wanted;
+  sample_->deferred_ = {tallies_, in_flight_, plan_.slots, capacity};
 }
 
 void Sampler::Pack(int64_t rows, int64_t capacity) {
@@ -162,10 +157,6 @@ void Sampler::Pack(int64_t rows, int64_t capacity) {
   sample_->bytes += capacity * sizeof(Pick);
   backend_.RunSparse(PackPicks{rows, static_cast<int32_t>(plan_.slots), picks_.data(),
                                tallies_.data(), capacity, packed.data()});
-}
-
-double Sampler::Worthwhile(int64_t rows) const {
-  return plan_.forced ? INFINITY : BreakEven(scorer_.model()) * rows;
 }
 
 }  // namespace lossd

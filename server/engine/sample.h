@@ -14,17 +14,17 @@ class Sample {
     const Pick* picks;  // on the device
     int32_t count;
   };
-  enum class Fate { kWhole, kTooFlat, kOverflowed };
 
-  // Must come before the rows are read. Waits, on `side`, for a last chunk that was deferred.
-  Fate Settle(Backend& side);
+  // Must come before the rows are read. Waits for a last chunk that was deferred, and is false if
+  // that had too little room.
+  bool Settle(Backend& backend);
 
   float threshold = 0;
   std::vector<Line> rows;
   // A second draw of the first rows. How far the two lie apart tells the hidden gradient's error.
   std::vector<Line> twins;
-  int64_t entries = 0;  // of `rows`
   int64_t bytes = 0;
+  bool cramped = false;  // the workspace set a deferred chunk's room
 
  private:
   friend class Sampler;
@@ -32,11 +32,9 @@ class Sample {
   // A chunk that was packed before its size was known.
   struct Deferred {
     DeviceArray<Tally> tallies;
-    std::shared_ptr<const Marker> drawn;
     int64_t rows;
     int64_t slots;
     int64_t capacity;
-    double worthwhile;  // entries
   };
 
   // The picks are in the latest buffer, and the last `twin_rows` tallies are of twins.
@@ -78,8 +76,6 @@ class Sampler {
   void Collect();
   void Defer();
   void Pack(int64_t rows, int64_t capacity);
-  // The most entries in the first `rows` at which sampling pays.
-  double Worthwhile(int64_t rows) const;
 
   Scorer& scorer_;
   Backend& backend_;

@@ -9,7 +9,7 @@ namespace lossd::shard {
 namespace {
 
 // The first rows are scored while later pieces arrive.
-constexpr int64_t kPieceBytes = 32 << 20;
+constexpr int64_t kPieceBytes = 64 << 20;
 
 // The broadcast of a call's tensors.
 class Arrivals {

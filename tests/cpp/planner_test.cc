@@ -86,6 +86,30 @@ TEST(PlannerTest, EveryPlanStaysWithinTheWorkspace) {
   }
 }
 
+TEST(PlannerTest, AServerFormsMoreRowsEarlyIfTheyFit) {
+  Problem problem = Training(16'384);
+  problem.pause_rows = 1024;
+  EXPECT_EQ(PlanStep(problem, 5120 * kMiB, {}).early_rows, 2048);
+  problem.pauses_away = 5;
+  const Plan plan = PlanStep(problem, 5120 * kMiB, {});
+  EXPECT_EQ(plan.early_rows, 7168);
+  EXPECT_EQ(plan.early_split, 6144);
+  EXPECT_LE(plan.working_bytes, 5120 * kMiB);
+}
+
+TEST(PlannerTest, SamplesInChunksAfterAShortFirstOne) {
+  const SamplePlan plan = PlanSample(Training(16'384), 0x1p-12, 5120 * kMiB, {}).value();
+  EXPECT_EQ(plan.first_rows, 1024);
+  EXPECT_EQ(plan.chunk_rows, 3840);
+  EXPECT_GT(plan.slots, 4096);
+
+  Problem frozen = Training(16'384);
+  frozen.gradient_bytes = 0;
+  EXPECT_LE(PlanSample(frozen, 0x1p-12, 64 * kMiB, {}).value().chunk_rows * frozen.vocab * 2,
+            64 * kMiB);
+  EXPECT_FALSE(PlanSample(frozen, 0x1p-12, 100'000, {}));
+}
+
 TEST(SizeTest, ReadsWhatPeopleWrite) {
   for (const char* text : {"1.5GiB", "1.5 gib", " 1536M ", "1.5Gi", "1610612736", "1610612736B"}) {
     EXPECT_EQ(ParseSize("size", text), 1536 * kMiB) << text;

@@ -214,8 +214,9 @@ def test_the_cache_evicts_what_no_step_pins(device):
 
 def test_weights_larger_than_the_cache_still_work():
     with Server("--cache", "1") as server, lossd.connect(server.address):
-        for _ in range(2):
-            draw("FusedLinearDPOLoss").check()
+        case = draw("FusedLinearDPOLoss")
+        for factor in (1, 1, 0.5):
+            case.changed(lin_weight=case.inputs["lin_weight"] * factor).check()
 
 
 def test_ranks_with_the_same_weight_upload_it_once(device, transport, own_client):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import lossd.torch
-from cases import relative_error
+from cases import Case, relative_error
 
 pytestmark = pytest.mark.large
 
@@ -38,6 +38,16 @@ def step(hidden, weight, ids, upstream):
         logp = lossd.torch.logprobs(hidden, weight, ids).logp
     logp.backward(upstream.to(logp.dtype))
     return logp.detach(), hidden.grad, weight.grad
+
+
+@pytest.mark.parametrize("plan", ["keep", "row_chunks"])
+def test_a_bias_is_summed_beside_a_narrow_product(plan, gpu):
+    hidden, weight, ids, _ = head(9000, 136, 65_537)
+    inputs = {"_input": hidden, "lin_weight": weight, "bias": weight[:, 0] * 3, "target": ids}
+    case = Case("FusedLinearCrossEntropyLoss", {}, inputs, ("_input", "lin_weight", "bias"))
+    with lossd.torch.execution(plan=plan, max_rows=4500 if plan == "row_chunks" else None):
+        first, second = case.check(), case.run()
+    assert all(map(torch.equal, first.gradients.values(), second.gradients.values()))
 
 
 @pytest.mark.parametrize("rows", ["flat", "peaked", "sunk", "outshone"])

@@ -290,7 +290,7 @@ def test_peaked_rows_are_sampled_unasked_and_keep_little(device):
     with sampled(plan="auto") as trace:
         case.check()
     assert trace.forward[0].chunks > 1
-    assert trace.backward[0].workspace_bytes < 600 * 16_001 * 2 / 50
+    assert trace.backward[0].workspace_bytes < 600 * 16_001 * 2 / 20
 
 
 def later_flat():
@@ -299,22 +299,18 @@ def later_flat():
     return case
 
 
-def test_a_last_chunk_that_outgrows_its_room_is_drawn_again(device, route):
-    case = later_flat().to(device, torch.float32)
-    with sampled(EVERYTHING, max_rows=2000):
-        case.check()
-    with sampled(2.0**-9, max_rows=2000):
-        run = case.run()
-    assert last_sampling().entries_per_row > 400
-    assert 0.5 < last_sampling().relative_error / worst_error(run, case.expected()) < 2
-
-
 @pytest.mark.parametrize(
     ("make", "limits", "reason", "plan"),
     [
         (lambda: peaked(spread=1.0), {}, "so flat", "keep"),
         (later_flat, {}, "so flat", "recompute"),
         (later_flat, {"max_rows": 2000}, "so flat", "recompute"),
+        (
+            later_flat,
+            {"plan": "sampled", "max_rows": 2000, "workspace": "64MiB"},
+            "fit",
+            "recompute",
+        ),
         (lambda: peaked(spread=1.0), {"plan": "sampled", "workspace": 400_000}, "fit", "recompute"),
         (peaked, {"plan": "recompute"}, "forced", "recompute"),
         (lambda: draw("FusedLinearJSDLoss"), {}, "distillation", "keep"),

@@ -87,7 +87,6 @@ borrowed(
     "a_second_backward_draws_the_same",
     "entries_travel_in_place_of_the_weights_gradient",
     "sums_on_the_server",
-    "a_last_chunk_that_outgrows_its_room_is_drawn_again",
     "a_nan_row_shows_and_spares_the_other_rows",
     "no_gradient_and_no_rows",
     "what_cannot_be_served_runs_exact_and_says_so_once",
