@@ -68,7 +68,7 @@ def train(options: argparse.Namespace, mode: str, seed: int) -> Run:
     evaluate(0)
     for step, batch in enumerate(pieces.split(SEQUENCES), 1):
         loss = token_losses(model, batch).mean()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         optimiser.step()
         optimiser.zero_grad()
         run["train"].append(loss.item())

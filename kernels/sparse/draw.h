@@ -36,6 +36,7 @@ LOSSD_HD uint32_t ChanceOf(float share) {
   return __float2uint_rn(__saturatef(share) * kCertain);
 #else
   const float chance = share > 0 ? (share < 1 ? share : 1) : 0;
+  // NOLINTNEXTLINE(bugprone-incorrect-roundings): never negative, and lround does not vectorise.
   return static_cast<int32_t>(chance * kCertain + 0.5f);
 #endif
 }

@@ -197,9 +197,7 @@ Gradients HeadStep::RunBackward(const Call& call, const TensorMap& upstream) {
   Backend& backend = call.backend;
   const std::unique_ptr<Scorer> scorer = MakeScorer(call, false);
   // Before the gradients exist, whose room it needs.
-  if (sampling_ && !obstacle_ && task().rows() > 0 && !cache.sample) {
-    cache.sample = SampleAgain(call, *scorer);
-  }
+  if (sampling_ && task().rows() > 0 && !cache.sample) cache.sample = SampleAgain(call, *scorer);
   Gradients result;
   const auto output = [&](const std::string& input) { return Output(call, input, result); };
   const Matrix hidden = output(task().model.hidden);

@@ -39,7 +39,7 @@ class HeadStep : public EngineStep {
   std::optional<Result> RunSampled(const Call& call, Scorer& scorer);
   // A sampler past its first chunk, or an obstacle. Leaves `plan_` at recomputing.
   std::optional<Sampler> Probe(const Call& call, Scorer& scorer, bool may_defer);
-  // For a second Backward, or after eviction. Null, and an obstacle, if there is now less room.
+  // For a second Backward, or after eviction. Null if there is an obstacle, old or new.
   std::shared_ptr<Sample> SampleAgain(const Call& call, Scorer& scorer);
   // False, and an obstacle, if a last chunk that Forward did not wait for has outgrown its room.
   bool Settled(const Call& call, Sample& sample);

@@ -45,6 +45,11 @@ std::optional<Sampler> HeadStep::Probe(const Call& call, Scorer& scorer, bool ma
 }
 
 std::shared_ptr<Sample> HeadStep::SampleAgain(const Call& call, Scorer& scorer) {
+  // An attempt that failed may have left only some of the ranks with an obstacle.
+  if (!OnAll(call.context.ranks, !obstacle_)) {
+    obstacle_ = obstacle_.value_or(v1::SamplingReport::WORKSPACE);
+    return nullptr;
+  }
   std::optional<Sampler> sampler = Probe(call, scorer, false);
   if (!sampler) return nullptr;
   sampler->ScoreTheRest();

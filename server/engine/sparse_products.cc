@@ -123,12 +123,14 @@ void SparseProducts::CompareTwins() const {
   const int64_t count = std::ssize(sample_.twins);
   std::vector<PickedRow> rows;
   for (int32_t row = 0; row < count; ++row) {
+    if (!std::isfinite(scores_.stats[row].logp)) continue;  // It may be masked padding.
     const Seed& seed = selection_.seeds[row * selection_.size() / count];
     Seed opposite;
     opposite.AddScaled(seed, -1);
     rows.push_back(Picked(row, sample_.rows[row], seed));
     rows.push_back(Picked(row, sample_.twins[row], opposite));
   }
+  if (rows.empty()) return;
   const Weighed pairs = Weigh(std::move(rows), 2, false, &moments_.data()->twins);
   backend_.RunSparse(SparseProduct{
       pairs.lines, model_.weight, {}, nullptr, &moments_.data()->between_twins, unit_});

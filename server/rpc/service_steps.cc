@@ -162,6 +162,10 @@ grpc::Status Service::Compute(Rpc* rpc, const v1::ComputeRequest* request,
     fill(result.outputs, *response->mutable_outputs());
     fill(gradients.tensors, *response->mutable_gradients());
     FillReport(result, *response);
+    if (gradients.report.has_sampling()) {
+      *response->mutable_report()->mutable_sampling() = gradients.report.sampling();
+      response->mutable_report()->set_plan(gradients.report.plan());
+    }
     call.EndStage(&CallRecord::send_seconds);
     *response->mutable_report()->mutable_stages() = call.stages();
     NoteForward(call, *open, result);

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 import signal
+import threading
 import warnings
 
 import pytest
@@ -15,6 +16,7 @@ import reference
 from cases import DTYPES, Case, Run, flatten, relative_error
 from draws import Draw, Sizes, draw, plain_logprobs
 from lossd.torch import backward_mode, last_sampling
+from raw import CALL, Wire
 from scrapes import Watched
 from servers import Server
 from test_conformance import CASES, compare
@@ -206,6 +208,25 @@ def test_draws_follow_the_seed_and_the_call_number(device, route):
         assert not same(unseeded, case.run())
 
 
+def test_a_submitted_step_draws_by_when_it_was_submitted():
+    case = peaked()
+    with sampled():
+        want = [case.run(), case.run()]
+    overtaken = threading.Event()
+
+    def late():
+        assert overtaken.wait(60)
+        return case.run(), case.run()
+
+    with sampled():
+        pending = lossd.torch.submit(late)
+        second = case.run()
+        overtaken.set()
+        first, third = pending.result()
+    assert all(map(same, want, (first, second)))
+    assert not any(same(third, each) for each in want)
+
+
 def test_a_second_backward_draws_the_same(device, route):
     case = peaked().to(device, torch.float32)
     inputs = case.leaves()
@@ -274,6 +295,17 @@ def test_a_nan_row_shows_and_spares_the_other_rows(device, route):
     assert (~gradients["hidden"].isfinite()).any(1).nonzero().tolist() == [[3]]
     assert not gradients["weight"].isfinite().all()
     assert not gradients["bias"].isfinite().all()
+
+
+@pytest.mark.parametrize("padding", [3, 200])
+def test_nan_rows_without_a_gradient_spare_the_estimate(padding, device):
+    case = peaked(rows=400).to(device, torch.float32)
+    case.upstream[0][:padding] = 0
+    want = case.expected()
+    case.inputs["hidden"][:padding] = torch.nan
+    with sampled(2.0**-8):
+        run = case.run()
+    assert 0.5 < last_sampling().relative_error / worst_error(run, want) < 2
 
 
 def test_no_gradient_and_no_rows(device, route):
@@ -384,6 +416,14 @@ def test_bad_settings_are_named(monkeypatch):
     monkeypatch.setenv("LOSSD_BACKWARD", "sample")
     with pytest.raises(lossd.InvalidArgumentError, match="LOSSD_BACKWARD: got 'sample'"):
         plain_logprobs().run()
+
+
+def test_compute_reports_what_is_traded(shared_server):
+    call = CALL | {"sampling": {}, "execution": {"plan": "SAMPLED"}}
+    with contextlib.closing(Wire(shared_server("cpu").address)) as wire:
+        report = wire.call("Compute", {"call": call}).report.sampling
+    assert report.entries_per_row == 3
+    assert report.HasField("relative_error")
 
 
 def test_a_server_publishes_what_is_traded():

@@ -22,7 +22,7 @@ nb::tuple Forward(Executor& executor, const nb::dict& loss, const nb::dict& exec
   Request request{.loss = {}, .inputs = Borrow(inputs)};
   Fill(request.loss, loss);
   Fill(request.execution, execution);
-  if (sampling.size() > 0) Fill(request.sampling.emplace(), sampling);
+  if (!sampling.empty()) Fill(request.sampling.emplace(), sampling);
   for (const auto& [name, dtype] : gradients) request.gradients[name] = static_cast<DType>(dtype);
   const Result result = Unlocked(
       where, mode, [&](const Context& context) { return executor.Forward(request, context); });

@@ -49,7 +49,7 @@ class _Mode:
 # Without a seed of their own, all modes count on together, so that no draw comes twice.
 _unseeded_calls = itertools.count()
 _chosen: _Mode | None = None
-_pinned: contextvars.ContextVar[_Mode | None] = contextvars.ContextVar("mode")
+_pinned: contextvars.ContextVar[_Mode] = contextvars.ContextVar("mode")
 _latest: Sampling | None = None
 _warned: set[str] = set()
 
@@ -83,9 +83,9 @@ class backward_mode:
         if seed is not None and not isinstance(seed, numbers.Integral):
             raise InvalidArgumentError(f"seed: got {seed!r}, want an integer or None")
         calls = _unseeded_calls if seed is None else itertools.count()
-        self._mode = _Mode(sampled, float(threshold), seed, calls)
+        self._mode: _Mode = _Mode(sampled, float(threshold), seed, calls)
         self._outer: list[_Mode | None] = []
-        self._entered = False
+        self._entered: bool = False
         self._set()
 
     def _set(self) -> None:
@@ -110,17 +110,29 @@ def last_sampling() -> Sampling | None:
     return _latest
 
 
+def _present() -> _Mode:
+    if mode := _pinned.get(_chosen):
+        return mode
+    text = os.environ.get("LOSSD_BACKWARD", "").strip().lower() or "exact"
+    return _Mode(_is_sampled("LOSSD_BACKWARD", text), _DEFAULT_THRESHOLD, None, _unseeded_calls)
+
+
 def pin_mode() -> None:
-    """Keeps the present mode for this context, whatever the process chooses later."""
-    _pinned.set(_pinned.get(_chosen))
+    """Keeps the present mode for this context, whatever the process chooses later.
+
+    The context's call numbers are fixed now, so that its draws do not depend on threads' timing.
+    """
+    mode = _present()
+    if mode.sampled:
+        first = next(mode.calls)
+        calls = (hash((first, later)) % 2**64 if later else first for later in itertools.count())
+        mode = dataclasses.replace(mode, calls=calls)
+    _pinned.set(mode)
 
 
 def next_request() -> dict[str, Any]:
     """The `Sampling` message for a step with gradients, or nothing for exact ones."""
-    mode = _pinned.get(_chosen)
-    if mode is None:
-        text = os.environ.get("LOSSD_BACKWARD", "").strip().lower() or "exact"
-        mode = _Mode(_is_sampled("LOSSD_BACKWARD", text), _DEFAULT_THRESHOLD, None, _unseeded_calls)
+    mode = _present()
     if not mode.sampled:
         return {}
     seed = torch.initial_seed() if mode.seed is None else int(mode.seed)
