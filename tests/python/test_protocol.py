@@ -42,6 +42,13 @@ def test_health(wire):
         assert reply.status == health.HealthCheckResponse.SERVING
 
 
+def test_a_unary_call_reports_what_sampling_traded(wire):
+    call = CALL | {"sampling": {}, "execution": {"plan": "SAMPLED"}}
+    report = wire.call("Compute", {"call": call}).report.sampling
+    assert report.entries_per_row == 3
+    assert report.HasField("relative_error")
+
+
 def test_one_unary_call_gives_the_loss_and_gradients(wire):
     reply = wire.call("Compute", {"call": CALL, "as_values": True})
     assert list(reply.outputs["loss"].values) == pytest.approx([math.log(3)])

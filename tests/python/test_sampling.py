@@ -16,7 +16,6 @@ import reference
 from cases import DTYPES, Case, Run, flatten, relative_error
 from draws import Draw, Sizes, draw, plain_logprobs
 from lossd.torch import backward_mode, last_sampling
-from raw import CALL, Wire
 from scrapes import Watched
 from servers import Server
 from test_conformance import CASES, compare
@@ -416,14 +415,6 @@ def test_bad_settings_are_named(monkeypatch):
     monkeypatch.setenv("LOSSD_BACKWARD", "sample")
     with pytest.raises(lossd.InvalidArgumentError, match="LOSSD_BACKWARD: got 'sample'"):
         plain_logprobs().run()
-
-
-def test_compute_reports_what_is_traded(shared_server):
-    call = CALL | {"sampling": {}, "execution": {"plan": "SAMPLED"}}
-    with contextlib.closing(Wire(shared_server("cpu").address)) as wire:
-        report = wire.call("Compute", {"call": call}).report.sampling
-    assert report.entries_per_row == 3
-    assert report.HasField("relative_error")
 
 
 def test_a_server_publishes_what_is_traded():
