@@ -21,7 +21,7 @@ SEQUENCES, LENGTH = 4, 64
 HELD_OUT = 24  # sequences
 EVALUATE_EVERY = 20
 # By how often a token occurs in the text that is trained on.
-GROUPS = {"never": (0, 0), "1 to 9 times": (1, 9), "10 times or more": (10, 1 << 62)}
+GROUPS = {"0": (0, 0), "1 to 9": (1, 9), "10 or more": (10, 1 << 62)}
 
 Run = dict[str, Any]
 
@@ -124,7 +124,7 @@ def draw(results: dict[str, list[dict[str, Any]]], title: str, path: Path) -> No
         moved.bar(places, heights, 0.4, color=style["color"], label=mode)
     training.set(xlabel="step", ylabel="training loss, mean of 10 steps")
     held_out.set(xlabel="step", ylabel="held-out loss")
-    moved.set(xlabel="the token occurred", ylabel="distance that a head row moved")
+    moved.set(xlabel="occurrences of its token", ylabel="distance that a head row moved")
     moved.set_xticks(range(len(GROUPS)), list(GROUPS))
     figure.legend(loc="outside right center")
     figure.suptitle(title)

@@ -84,6 +84,7 @@ void Greet(Link link, const Options& options, std::vector<Member>& members) {
   Member& member = members[hello.rank() - 1];
   member.device = hello.device();
   SlotOf(member, hello.heartbeat()) = std::move(link);
+  if (hello.heartbeat()) spdlog::info("rank {} has joined", member.rank);
 }
 
 // Throws kUnavailable if it is worth another try.

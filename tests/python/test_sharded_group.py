@@ -175,7 +175,7 @@ def test_hosts_join_in_any_order_and_strangers_do_not(start, secret, tmp_path):
     variables = {"LOSSD_RENDEZVOUS": address, "LOSSD_WORLD_SIZE": "4", "LOSSD_RANK": "1"}
     early = start("--device=cpu,cpu", secret=tmp_path / "copy", **variables)
     leader = start("--device=cpu", *group)
-    logged(leader, "waiting for 4 ranks")
+    logged(leader, "rank 1 has joined")
 
     with socket.create_connection(address.split(":")) as stranger:
         stranger.sendall(b"GET / HTTP/1.1\r\n\r\n")
