@@ -1,6 +1,7 @@
 #include "server/engine/sparse_products.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 namespace lossd {
@@ -158,11 +159,19 @@ void SparseProducts::Export(const std::string& weight, TensorMap& gradients) con
 
 v1::SamplingReport SparseProducts::Estimate(const Matrix& hidden) const {
   backend_.RunSparse(AddSquare{hidden, unit_, &moments_.data()->hidden});
-  const std::vector<Moments> ranks = FromAll(model_, moments_);
+  std::vector<Moments> ranks = FromAll(model_, moments_);
+  if (ranks.front().hidden != 0 && std::ranges::any_of(ranks, &Moments::unmeasured)) {
+    // The factor if nothing cancelled.
+    const float root = std::sqrt(static_cast<float>(model_.weight.rows));
+    backend_.RunSparse(AddSquare{model_.weight, root, &moments_.data()->head_row});
+    ranks = FromAll(model_, moments_);
+  }
   Moments sum;
   double of_hidden = 0;
   for (const Moments& each : ranks) {
-    if (each.twins.plain != 0) of_hidden += each.all.plain * each.between_twins / each.twins.plain;
+    const double factor =
+        each.twins.plain != 0 ? each.between_twins / each.twins.plain : each.head_row;
+    of_hidden += each.all.plain * factor;
     sum.all.plain += each.all.plain;
     sum.all.by_hidden += each.all.by_hidden;
     sum.weight += each.weight;

@@ -32,6 +32,10 @@ class SparseProducts {
     double hidden = 0;
     double weight = 0;
     double bias = 0;
+    double head_row = 0;  // the mean squared norm of a row of the weight, without the unit
+
+    // The twins say nothing of the entries' variance, as when they are all padding.
+    bool unmeasured() const { return twins.plain == 0 && all.plain != 0; }
   };
 
   // Entries in lines of whole rows.

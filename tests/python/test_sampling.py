@@ -296,9 +296,10 @@ def test_a_nan_row_shows_and_spares_the_other_rows(device, route):
     assert not gradients["bias"].isfinite().all()
 
 
-@pytest.mark.parametrize("padding", [3, 200])
-def test_nan_rows_without_a_gradient_spare_the_estimate(padding, device):
-    case = peaked(rows=400).to(device, torch.float32)
+@pytest.mark.parametrize("trained", [("hidden", "weight", "bias"), ("hidden",)])
+@pytest.mark.parametrize("padding", [3, 200, 300])  # 300 covers all the rows that are drawn twice
+def test_nan_rows_without_a_gradient_spare_the_estimate(padding, trained, device, route):
+    case = dataclasses.replace(peaked(rows=400), trained=trained).to(device, torch.float32)
     case.upstream[0][:padding] = 0
     want = case.expected()
     case.inputs["hidden"][:padding] = torch.nan

@@ -88,6 +88,7 @@ borrowed(
     "entries_travel_in_place_of_the_weights_gradient",
     "sums_on_the_server",
     "a_nan_row_shows_and_spares_the_other_rows",
+    "nan_rows_without_a_gradient_spare_the_estimate",
     "no_gradient_and_no_rows",
     "what_cannot_be_served_runs_exact_and_says_so_once",
 )
