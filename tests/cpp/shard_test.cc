@@ -17,6 +17,7 @@ class ShortAllocator : public Allocator {
  public:
   Buffer Allocate(int64_t bytes) override {
     const int64_t left = allowed.fetch_sub(1);
+    if (left == 0 && again >= 0) allowed = again.exchange(-1);
     if (left == 0 || (left < 0 && lasting)) throw OutOfMemory("out of memory");
     const Buffer block = AllocateOnHost(bytes);
     ++alive;
@@ -24,11 +25,12 @@ class ShortAllocator : public Allocator {
   }
 
   std::atomic<int64_t> allowed = INT64_MAX;
+  std::atomic<int64_t> again = -1;  // allowed between that failure and a second one
   std::atomic<bool> lasting = false;
   std::atomic<int> alive = 0;
 };
 
-class ShardTest : public testing::TestWithParam<v1::Execution::Plan> {
+class GroupTest : public testing::Test {
  protected:
   static constexpr int kRanks = 3;
 
@@ -43,8 +45,6 @@ class ShardTest : public testing::TestWithParam<v1::Execution::Plan> {
     }
     options.rank = 0;
     leader_.emplace(listener, options);
-    request_.execution.set_plan(GetParam());
-    request_.execution.set_max_rows(3);
   }
 
   void TearDown() override {
@@ -53,15 +53,34 @@ class ShardTest : public testing::TestWithParam<v1::Execution::Plan> {
     EXPECT_EQ(losses_, 0);
   }
 
+  Request Sharded(Request request) {
+    const std::unique_ptr<Backend> backend = OpenBackend({.allocator = allocators_.data()});
+    const Tensor whole = request.inputs["lin_weight"];
+    const Tensor& weight = request.inputs["lin_weight"] = leader_->Place(*backend, "w", whole);
+    StoreBytes(*backend, weight, 0, whole.data, whole.bytes());
+    return request;
+  }
+
+  std::array<ShortAllocator, kRanks> allocators_;
+  std::atomic<int> losses_ = 0;
+  std::optional<Leader> leader_;
+  std::vector<std::jthread> followers_;
+};
+
+class ShardTest : public GroupTest, public testing::WithParamInterface<v1::Execution::Plan> {
+ protected:
+  ShardTest() {
+    request_.execution.set_plan(GetParam());
+    request_.execution.set_max_rows(3);
+    // Keeps every entry, so that it can be judged.
+    if (GetParam() == v1::Execution::SAMPLED) request_.sampling.emplace().set_threshold(0x1p-60);
+  }
+
   // The sum of two steps' weight gradients, then the hidden gradient.
   std::vector<double> Gradients(bool sharded) {
     const Context context{{.allocator = sharded ? allocators_.data() : nullptr}};
     const std::unique_ptr<Backend> backend = OpenBackend(context.placement);
-    Request request = request_;
-    if (const Tensor whole = request.inputs["lin_weight"]; sharded) {
-      const Tensor& weight = request.inputs["lin_weight"] = leader_->Place(*backend, "w", whole);
-      StoreBytes(*backend, weight, 0, whole.data, whole.bytes());
-    }
+    const Request request = sharded ? Sharded(request_) : request_;
     const auto step = [&] {
       const Result result = leader_->Forward(engine_, request, context);
       return result.step->Backward(request.inputs, {{"loss", Scalar(1)}}, context).tensors;
@@ -79,11 +98,7 @@ class ShardTest : public testing::TestWithParam<v1::Execution::Plan> {
   Request request_ = calls::LinearCrossEntropy(
       {}, {Random(DType::kF32, {5, 8}, 1), Random(DType::kF32, {11, 8}, 2)},
       Numbers(DType::kI64, {5}, {7, -100, 0, 10, 4}));
-  std::array<ShortAllocator, kRanks> allocators_;
-  std::atomic<int> losses_ = 0;
   Engine engine_{64 << 20};
-  std::optional<Leader> leader_;
-  std::vector<std::jthread> followers_;
 };
 
 TEST_P(ShardTest, AShortageOnOneRankIsSurvivedOrFailsThatCall) {
@@ -114,11 +129,7 @@ TEST_P(ShardTest, AShortageOnOneRankIsSurvivedOrFailsThatCall) {
 }
 
 TEST_P(ShardTest, ACancelledCallLeavesTheGroupInStep) {
-  const std::unique_ptr<Backend> backend = OpenBackend({});
-  Request request = request_;
-  const Tensor whole = request.inputs["lin_weight"];
-  request.inputs["lin_weight"] = leader_->Place(*backend, "w", whole);
-  StoreBytes(*backend, request.inputs["lin_weight"], 0, whole.data, whole.bytes());
+  const Request request = Sharded(request_);
   int polls = 0;
   const Context context{.interrupted = [&] { return ++polls == 2; }};
   EXPECT_THAT([&] { leader_->Forward(engine_, request, context); },
@@ -128,7 +139,50 @@ TEST_P(ShardTest, ACancelledCallLeavesTheGroupInStep) {
 
 INSTANTIATE_TEST_SUITE_P(Under, ShardTest,
                          testing::Values(v1::Execution::KEEP, v1::Execution::ROW_CHUNKS,
-                                         v1::Execution::RECOMPUTE));
+                                         v1::Execution::RECOMPUTE, v1::Execution::SAMPLED));
+
+// The entries fit Forward's workspace but not Backward's, which shows only in the second chunk. A
+// rank that fails after that chunk has not noted it, while the others have.
+TEST_F(GroupTest, RanksAgreeOnSamplingAfterABackwardHasFailed) {
+  constexpr int64_t kChunk = 3;
+  constexpr int64_t kRows = 4 * kChunk;
+  std::vector<double> hidden = Convert<double>(Random(DType::kF32, {kRows, 4}, 1));
+  for (int64_t i = 0; i < std::ssize(hidden); ++i) hidden[i] *= i / 4 / kChunk == 1 ? 1 : 1000;
+  Request request = calls::LinearCrossEntropy(
+      {}, {HostTensor(DType::kF32, {kRows, 4}, hidden), Random(DType::kF32, {400'000, 4}, 2)},
+      HostTensor(DType::kI64, {kRows}, std::vector<double>(kRows, 7)));
+  const auto backward = [&](const Result& result) {
+    return result.step->Backward(request.inputs, {{"loss", Scalar(1)}}, {});
+  };
+  Engine engine(32 << 20);
+  const Tensor right = backward(engine.Forward(request, {})).tensors.at("_input");
+  request = Sharded(request);
+  request.execution.set_plan(v1::Execution::SAMPLED);
+  request.execution.set_max_rows(kChunk);
+  request.sampling.emplace().set_threshold(0x1p-60);
+  const Result result = leader_->Forward(engine, request, {});
+  ASSERT_EQ(result.report.plan(), v1::Execution::SAMPLED);
+
+  // In another call, one shortage evicts the entries and a second halves the workspace.
+  ShortAllocator& allocator = allocators_[1];
+  allocator.allowed = 4;
+  allocator.again = 0;
+  leader_->Forward(engine, request, {});
+
+  allocator.lasting = true;
+  std::optional<Gradients> gradients;
+  for (int allowed = 0; !gradients; ++allowed) {
+    allocator.allowed = allowed;
+    try {
+      gradients = backward(result);
+    } catch (const Error& error) {
+      ASSERT_EQ(error.code(), Code::kResourceExhausted) << error.what();
+    }
+  }
+  EXPECT_EQ(gradients->report.sampling().exact_because(), v1::SamplingReport::WORKSPACE);
+  EXPECT_THAT(Convert<double>(gradients->tensors.at("_input")),
+              testing::Pointwise(testing::DoubleNear(1e-5), Convert<double>(right)));
+}
 
 TEST(SliceTest, SlicesTileTheRowsAndTheFirstIsLargest) {
   for (int ranks = 1; ranks < 9; ++ranks) {
