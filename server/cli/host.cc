@@ -89,8 +89,9 @@ std::vector<Device> ParseDevices(const std::string& text) {
 }
 
 Host::Host(const GroupFlags& flags, const std::vector<Device>& devices,
-           const std::vector<std::string>& passed_on)
+           const std::vector<std::string>& passed_on, Allocator* allocator)
     : options_(OptionsOf(flags, devices)) {
+  options_.allocator = allocator;
   options_.while_joining = [this] {
     if (StopRequested()) Exit(0);
     processes_.Check();

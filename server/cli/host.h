@@ -29,9 +29,10 @@ inline bool Shards(const GroupFlags& flags, const std::vector<Device>& devices) 
 // one.
 class Host {
  public:
-  // `passed_on` are flags for those processes. SIGINT and SIGTERM must be blocked.
+  // `passed_on` are flags for those processes. `allocator` serves Follow, and may be null. SIGINT
+  // and SIGTERM must be blocked.
   Host(const GroupFlags& flags, const std::vector<Device>& devices,
-       const std::vector<std::string>& passed_on);
+       const std::vector<std::string>& passed_on, Allocator* allocator);
 
   bool leads() const { return options_.rank == 0; }
   // Returns once the group has formed.

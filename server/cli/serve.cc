@@ -188,7 +188,8 @@ int Serve(Flags flags) {
 
   Host host(flags.group, devices,
             {"--log-level=" + flags.log_level, "--log-format=" + flags.log_format,
-             fmt::format("--drain-seconds={}", flags.server.drain_seconds)});
+             fmt::format("--drain-seconds={}", flags.server.drain_seconds)},
+            flags.server.allocator);
   if (!host.leads()) host.Follow(flags.server.drain_seconds);
   try {
     flags.server.group = &host.Lead();

@@ -30,7 +30,7 @@ class FailingAllocator : public Allocator {
     if (broken) throw Error(Code::kDataLoss, "injected failure of the device");
     const std::lock_guard lock(mutex_);
     if (burst_ == 0) {
-      if (random_() % 3000 != 0) return nullptr;
+      if (random_() % one_in != 0) return nullptr;
       burst_ = 1 + random_() % 6;
       Say("fault allocation");
     }
@@ -39,6 +39,7 @@ class FailingAllocator : public Allocator {
   }
 
   std::atomic<bool> broken = false;
+  uint64_t one_in = 3000;  // allocations starts a burst
 
  private:
   std::mutex mutex_;
@@ -142,6 +143,7 @@ int main(int argc, char** argv) {
     app.require_subcommand(1);
     int status = 0;
     lossd::AddServe(app, status, &allocator);
+    app.get_subcommand("serve")->add_option("--fail-one-in", allocator.one_in);
     app.get_subcommand("serve")->preparse_callback(
         [&](size_t /*arguments*/) { std::thread(AnswerBesideTheServer, &allocator).detach(); });
     Crew crew;

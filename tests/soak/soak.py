@@ -7,141 +7,29 @@ measured, so that a leak has the rest of the run to show.
 from __future__ import annotations
 
 import argparse
-import collections
 import contextlib
 import json
-import os
 import random
 import re
+import secrets
 import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 import urllib.request
-from collections.abc import Callable
 from pathlib import Path
 
-MIB = 1 << 20
+from processes import MIB, PATIENCE, Process, SoakError, Tally, gpu_users
+
 TOKENS = ("first-tenant", "second-tenant")
 LAST_RESTART, WARM = 0.25, 0.35  # shares of the run
-PATIENCE = 180  # seconds
 # How far each may be above its level after warm-up.
 MOST_GROWTH = {"MiB": 50, "files": 8, "threads": 8}
 MOST_FAILED = 0.05  # of the requests; injected faults fail some calls, with a clear error
 FAULTS = ("allocation", "cancel", "cut", "head swap", "killed client", "restart")
 STEPS = ("open_steps", "workspace_kept_bytes", "accumulators", "queue_depth")
 HELD = (*STEPS, "leases", "heads", "shared_memory_bytes", "head_cache_bytes")
-
-
-class SoakError(Exception):
-    pass
-
-
-class Tally:
-    """Counts the lines that the processes write."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._counts: dict[str, collections.Counter[str]] = collections.defaultdict(
-            collections.Counter
-        )
-
-    def add(self, line: str) -> None:
-        kind, _, detail = line.partition(" ")
-        with self._lock:
-            self._counts[kind][detail] += 1
-
-    def __getitem__(self, kind: str) -> collections.Counter[str]:
-        with self._lock:
-            return collections.Counter(dict(sorted(self._counts[kind].items())))
-
-
-class Process:
-    def __init__(self, command: list[str], log: Path, tally: Tally) -> None:
-        self.log = log
-        self._answers: list[int] = []
-        self._orders = 0
-        with log.open("w") as file:
-            self.child = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=file,
-                bufsize=0,
-                env=os.environ | {"OMP_NUM_THREADS": "1"},
-            )
-        threading.Thread(target=self._listen, args=(tally,), daemon=True).start()
-
-    def _listen(self, tally: Tally) -> None:
-        assert self.child.stdout is not None
-        with open(self.child.stdout.fileno(), errors="replace", closefd=False) as lines:
-            for line in lines:
-                if line.startswith("done "):
-                    self._answers.append(int(line[5:]))
-                else:
-                    tally.add(line.strip())
-
-    def order(self, line: str) -> None:
-        assert self.child.stdin is not None
-        self.require_alive()
-        self.child.stdin.write(f"{line}\n".encode())
-        self._orders += 1
-
-    def answer(self) -> int:
-        """To the last order."""
-        self.wait_for("an answer", lambda: len(self._answers) == self._orders)
-        return self._answers[-1]
-
-    def logged(self, pattern: str) -> str:
-        self.wait_for(pattern, lambda: bool(re.search(pattern, self.log.read_text())))
-        return str(re.findall(pattern, self.log.read_text())[0])
-
-    def wait_for(self, what: str, condition: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + PATIENCE
-        while not condition():
-            self.require_alive()
-            if time.monotonic() > deadline:
-                raise SoakError(f"{self.log.stem}: waited in vain for {what}")
-            time.sleep(0.02)
-
-    def require_alive(self) -> None:
-        if self.child.poll() is not None:
-            raise self._ended()
-
-    def stop(self, how: signal.Signals) -> None:
-        self.require_alive()
-        self.child.send_signal(how)
-        status = self.child.wait(PATIENCE)
-        forced = "cleaning up takes too long" in self.log.read_text(errors="replace")
-        if forced or status != (0 if how == signal.SIGTERM else -how):
-            raise self._ended()
-
-    def _ended(self) -> SoakError:
-        tail = self.log.read_text(errors="replace")[-2000:]
-        return SoakError(f"{self.log.stem} ended with status {self.child.returncode}:\n{tail}")
-
-    def holds(self) -> dict[str, float]:
-        folder = Path(f"/proc/{self.child.pid}")
-        pages = int((folder / "statm").read_text().split()[1])
-        return {
-            "resident MiB": pages * os.sysconf("SC_PAGE_SIZE") / MIB,
-            "files": len(os.listdir(folder / "fd")),
-            "threads": len(os.listdir(folder / "task")),
-        }
-
-
-def gpu_users() -> dict[int, float]:
-    """MiB by process id. In a container the ids may be the host's, or missing."""
-    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
-    try:
-        text = subprocess.run(query, capture_output=True, text=True, check=False).stdout
-    except OSError:
-        return {}
-    rows = re.findall(r"^(\d+), (\d+)$", text, re.MULTILINE)
-    seen = collections.Counter(pid for pid, _ in rows)
-    return {int(pid): float(mib) for pid, mib in rows if seen[pid] == 1}
 
 
 class Soak:
@@ -167,6 +55,7 @@ class Soak:
     def start_server(self) -> None:
         tokens = self.folder / "tokens"
         tokens.write_text("\n".join(TOKENS))
+        (self.folder / "secret").write_text(secrets.token_hex())
         # Tight, so that clients meet overload, evictions and both workers.
         sizes = (
             "--workspace=256MiB --cache=64MiB" if self.on_gpu else "--workspace=32MiB --cache=8MiB"
@@ -180,10 +69,38 @@ class Soak:
             f"--token-file={tokens}",
             "--metrics-listen=127.0.0.1:0",
             *flags.split(),
+            *self.rank_flags(0, "127.0.0.1:0"),
         )
+        self.ranks = [self.server, *map(self.start_follower, range(1, self.flags.ranks))]
         self.address = self.server.logged(r"listening on (\S+)\n")
         self.metrics = self.server.logged(r"metrics on (\S+)\n")
         self.server.order(self.flags.device)
+
+    def start_follower(self, rank: int) -> Process:
+        rendezvous = self.server.logged(r"ranks at (\S+)\n")
+        flags = self.rank_flags(rank, rendezvous)
+        return self.start(f"rank-{rank}", "serve", f"--device={self.flags.device}", *flags)
+
+    def rank_flags(self, rank: int, rendezvous: str) -> list[str]:
+        """Ranks start as on separate hosts, so that each has a seed and a pipe of its own."""
+        if self.flags.ranks == 1:
+            return []
+        return [
+            f"--rank={rank}",
+            f"--world-size={self.flags.ranks}",
+            f"--rendezvous={rendezvous}",
+            f"--group-secret-file={self.folder / 'secret'}",
+            # Every rank allocates for every call, and any of them fails it.
+            f"--fail-one-in={3000 * self.flags.ranks}",
+        ]
+
+    def stop_server(self, gently: bool) -> None:
+        """One rank gets the signal, and the others must end by themselves."""
+        first = self.server if gently else self.random.choice(self.ranks)
+        first.stop(signal.SIGTERM if gently else signal.SIGKILL)
+        for rank in self.ranks:
+            if rank is not first:
+                rank.require_exit(0 if gently else 1)
 
     def start_clients(self, index: int) -> Process:
         transports = ["grpc", "shm", *(["cuda_ipc"] if self.on_gpu else [])]
@@ -207,8 +124,7 @@ class Soak:
         self.crews[index] = self.start_clients(index)
 
     def restart(self) -> None:
-        gentle = self.tally["fault"]["restart"] % 2
-        self.server.stop(signal.SIGTERM if gentle else signal.SIGKILL)
+        self.stop_server(gently=self.tally["fault"]["restart"] % 2 == 1)
         self.tally.add("fault restart")
         self.start_server()
 
@@ -239,7 +155,7 @@ class Soak:
         self.tell_clients("leave")
         self.require_none(HELD)
         time.sleep(4)  # A server gives memory back after two idle seconds.
-        processes = {"server": self.server, "clients": self.crews[0]}
+        processes = {rank.log.stem: rank for rank in self.ranks} | {"clients": self.crews[0]}
         level = {
             f"{name} {what}": amount
             for name, process in processes.items()
@@ -259,7 +175,7 @@ class Soak:
             flags = self.flags
             if (self.seconds / flags.seconds if flags.seconds else right / flags.requests) >= share:
                 return
-            for process in (self.server, *self.crews):
+            for process in (*self.ranks, *self.crews):
                 process.require_alive()
             if right != seen:
                 seen, seen_at = right, self.seconds
@@ -288,7 +204,7 @@ class Soak:
             event()
             right, problems = self.tally["right"].total(), self.tally["problem"].total()
             print(f"{share:4.0%}: {right} right, {problems} problems", file=sys.stderr, flush=True)
-        self.server.stop(signal.SIGTERM)
+        self.stop_server(gently=True)
 
     def problems(self) -> list[str]:
         found = [f"{count} times: {text}" for text, count in self.tally["problem"].most_common(20)]
@@ -307,6 +223,7 @@ def parse_flags() -> argparse.Namespace:
     add = parser.add_argument
     add("--program", type=Path, default=Path(__file__).resolve().parents[2] / "build/lossd_soak")
     add("--device", default="cpu", help="cpu or cuda:N, for the server and the clients")
+    add("--ranks", type=int, default=1, help="that the server is sharded over, on the CPU")
     add("--requests", type=int, default=100_000, help="right replies to wait for")
     add("--seconds", type=float, help="run for this long instead")
     add("--clients", type=int, default=32)
@@ -318,6 +235,8 @@ def parse_flags() -> argparse.Namespace:
     flags = parser.parse_args()
     if flags.processes < 2 or flags.clients % flags.processes:
         parser.error("want at least two --processes, and the same number of --clients in each")
+    if flags.ranks < 1 or (flags.ranks > 1 and flags.device != "cpu"):
+        parser.error("--ranks: want 1, or more with --device cpu")
     return flags
 
 

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <filesystem>
+#include <thread>
 
 #include "client/cpp/gradient_sum.h"
 #include "kernels/arrays.h"
@@ -67,6 +68,7 @@ void Trainer::Round() {
   try {
     if (!client_) client_.emplace(address_, options_, context_);
     ChooseAWay();
+    misses_server_ = false;
   } catch (const Error& error) {
     Explain(error);
   }
@@ -107,6 +109,13 @@ void Trainer::CutAConnection() {
   close(copy);
 }
 
+// A new client fails at once while the server is away, and so does a call to a group that has lost
+// a rank. Counting each try would measure how long the restart takes.
+void Trainer::MissTheServer() {
+  if (!std::exchange(misses_server_, true)) Say("failed server away");
+  std::this_thread::sleep_for(std::chrono::milliseconds(50));
+}
+
 // Only a fault that was injected may fail a call.
 void Trainer::Explain(const Error& error) {
   const std::string text = error.what();
@@ -115,7 +124,7 @@ void Trainer::Explain(const Error& error) {
   };
   if (error.code() == Code::kCancelled && context_.interrupted) return Say("fault cancel");
   if (is(Code::kResourceExhausted, "injected")) return Say("failed out of memory");
-  if (is(Code::kUnavailable, "")) return Say("failed server away");
+  if (is(Code::kUnavailable, "")) return MissTheServer();
   if (is(Code::kNotFound, "named_head:")) return Say("failed named head lost");
   if (is(Code::kFailedPrecondition, "has been replaced")) return Say("failed step lost");
   if (is(Code::kFailedPrecondition, "gradients was lost")) return Say("failed sum lost");

@@ -28,6 +28,7 @@ class Trainer {
  private:
   bool Chance(double share) { return std::bernoulli_distribution(share)(random_); }
   void CutAConnection();
+  void MissTheServer();
   void Explain(const Error& error);
 
   Request Plain(int version) const;
@@ -52,6 +53,7 @@ class Trainer {
   std::optional<Client> client_;
   const Dish* dish_ = nullptr;
   int version_ = 0;
+  bool misses_server_ = false;
   std::atomic<std::chrono::steady_clock::time_point> began_ = {};
 };
 
