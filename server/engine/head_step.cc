@@ -8,20 +8,29 @@
 namespace lossd {
 namespace {
 
-// With Context::piecewise. Enough to fill a GPU, and an eighth of a usual step.
-constexpr int64_t kPieceRows = 2048;
 // When sharded, so that the first block need not wait for the broadcast of all rows.
 constexpr int64_t kShardedRows = 8192;
 
 constexpr int64_t kUsualVocab = 1 << 17;
 // From a server's reply to the trainer's Backward, while the two take turns on one GPU.
 constexpr int64_t kPausesAway = 5;
+// With Context::piecewise. No gradient leaves before the work ahead ends, and the wire would idle.
+constexpr int64_t kPiecewisePausesAway = 1;
 
-// Rows whose hidden gradient takes a large GPU about as long as the host takes over a formula, in
-// whole waves of 128 tiles of 128 x 256.
+// Rows whose hidden gradient fills a large GPU once, with 128 tiles of 128 x 256.
+int64_t RowsForAWave(const Matrix& weight) {
+  return 128 * std::max<int64_t>(128 * 256 / weight.cols, 1);
+}
+
+// Rows whose hidden gradient takes about as long as the host takes over a formula.
 int64_t RowsForAPause(const Matrix& weight) {
-  const int64_t waves = std::max<int64_t>(kUsualVocab / weight.rows, 1);
-  return waves * 128 * std::max<int64_t>(128 * 256 / weight.cols, 1);
+  return std::max<int64_t>(kUsualVocab / weight.rows, 1) * RowsForAWave(weight);
+}
+
+// With Context::piecewise. The transfer of the first piece and of the last overlaps nothing, but
+// each piece rereads the weight.
+int64_t RowsForAPiece(const Matrix& weight) {
+  return std::clamp<int64_t>(RowsForAWave(weight) / 256 * 256, 1024, 2048);
 }
 
 int64_t LargestGroup(const Task& task) {
@@ -90,7 +99,9 @@ Result HeadStep::RunForward(const Call& call) {
   const int64_t rows = task().rows();
   Ranks* ranks = call.context.ranks;
   Problem problem = ProblemOf(*scorer, rows);
-  if (call.context.served && execution_.work_ahead()) problem.pauses_away = kPausesAway;
+  if (call.context.served && execution_.work_ahead()) {
+    problem.pauses_away = call.context.piecewise ? kPiecewisePausesAway : kPausesAway;
+  }
   plan_ = Agreed(ranks, PlanStep(problem, call.workspace_bytes, execution_));
   if (ranks != nullptr) {
     plan_.score_rows = std::min(plan_.score_rows, kShardedRows);
@@ -98,7 +109,9 @@ Result HeadStep::RunForward(const Call& call) {
     if (!Wants(task().model.weight))
       plan_.product_rows = std::min(plan_.product_rows, kShardedRows / 2);
   }
-  if (call.context.piecewise) plan_.score_rows = std::min(plan_.score_rows, kPieceRows);
+  if (call.context.piecewise) {
+    plan_.score_rows = std::min(plan_.score_rows, RowsForAPiece(scorer->model().weight));
+  }
   workspace_->MakeRoom(plan_.working_bytes);
 
   Cache cache{.bytes = plan_.held_bytes};
@@ -266,8 +279,9 @@ v1::Report HeadStep::Multiply(const Call& call, Scorer& scorer, const std::vecto
   }
   const auto served = [&](const Seed& seed) { return scorer.KeptServes(seed); };
   if (kept && std::all_of(selection.seeds.begin(), selection.seeds.end(), served)) {
+    const bool in_pieces = call.context.piecewise && sinks.on_final;
     const int64_t block =
-        std::min(plan_.product_rows, call.context.piecewise && sinks.on_final ? kPieceRows : rows);
+        std::min(plan_.product_rows, in_pieces ? RowsForAPiece(scorer.model().weight) : rows);
     MultiplyKept(scorer, std::move(selection), all, kept, block, sinks, std::move(early));
     return ReportOf(Execution::KEEP, scorer, rows, CeilDiv(rows, block), plan_.working_bytes);
   }

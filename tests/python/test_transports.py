@@ -1,6 +1,7 @@
 """How tensors reach the server: every transport gives what the engine gives in this process."""
 
 import contextlib
+import dataclasses
 import os
 import signal
 import socket
@@ -74,6 +75,20 @@ def test_rows_that_overlap_their_transfer(name, seed, plan, device, shared_serve
     assert trace.forward[0].chunks >= 2
     for key, gradient in first.gradients.items():
         assert torch.equal(gradient, again.gradients[key])
+
+
+@pytest.mark.parametrize(("width", "pieces"), [(2560, 4), (4096, 5)])
+def test_wide_rows_go_in_shorter_pieces(width, pieces, device, shared_server):
+    # With this many tokens, a GPU's work ahead covers only some of the rows.
+    sizes = Sizes(2, 2450, width, 67 if device == "cpu" else 66_000)
+    case = plain_logprobs(0, sizes).to(device, torch.bfloat16)
+    case = dataclasses.replace(case, trained=("hidden",))
+    with (
+        lossd.connect(shared_server(device).address, transport="grpc"),
+        lossd.torch.execution() as trace,
+    ):
+        case.check()
+    assert trace.forward[0].chunks >= trace.backward[0].chunks == pieces
 
 
 def test_large_inputs_and_outputs_of_every_kind(device, forced_client):
