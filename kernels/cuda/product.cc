@@ -111,7 +111,7 @@ Product Rounded(Product product) {
   if (product.a.rows <= 256 || (product.transpose_a && product.transpose_b)) return product;
   if (product.transpose_a) {
     product.a.rows = product.b.rows = std::bit_ceil<uint64_t>(product.a.rows);
-  } else {
+  } else if (product.a.rows % 128 != 0) {  // Whole tiles may have been counted to fill the GPU.
     product.a.rows = product.out.rows = RoundUp(product.a.rows, 256);
   }
   return product;
