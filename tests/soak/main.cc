@@ -30,7 +30,7 @@ class FailingAllocator : public Allocator {
     if (broken) throw Error(Code::kDataLoss, "injected failure of the device");
     const std::lock_guard lock(mutex_);
     if (burst_ == 0) {
-      if (random_() % one_in != 0) return nullptr;
+      if (random_() % (3000 * ranks) != 0) return nullptr;
       burst_ = 1 + random_() % 6;
       Say("fault allocation");
     }
@@ -39,7 +39,8 @@ class FailingAllocator : public Allocator {
   }
 
   std::atomic<bool> broken = false;
-  uint64_t one_in = 3000;  // allocations starts a burst
+  // Every rank allocates for every call, and any of them fails it, so they share the rate.
+  uint64_t ranks = 1;
 
  private:
   std::mutex mutex_;
@@ -143,7 +144,7 @@ int main(int argc, char** argv) {
     app.require_subcommand(1);
     int status = 0;
     lossd::AddServe(app, status, &allocator);
-    app.get_subcommand("serve")->add_option("--fail-one-in", allocator.one_in);
+    app.get_subcommand("serve")->add_option("--failing-ranks", allocator.ranks);
     app.get_subcommand("serve")->preparse_callback(
         [&](size_t /*arguments*/) { std::thread(AnswerBesideTheServer, &allocator).detach(); });
     Crew crew;

@@ -90,8 +90,7 @@ class Soak:
             f"--world-size={self.flags.ranks}",
             f"--rendezvous={rendezvous}",
             f"--group-secret-file={self.folder / 'secret'}",
-            # Every rank allocates for every call, and any of them fails it.
-            f"--fail-one-in={3000 * self.flags.ranks}",
+            f"--failing-ranks={self.flags.ranks}",
         ]
 
     def stop_server(self, gently: bool) -> None:
