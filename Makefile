@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 JOBS ?= $(shell nproc)
 FUZZ_SECONDS ?= 600
-sources = $(shell find bench cmake kernels server client tests examples $(foreach e,$(1),-name '*.$(e)' -o) -false)
+sources = $(shell find base bench include kernels engine wire server client tests examples $(foreach e,$(1),-name '*.$(e)' -o) -false)
 
 .PHONY: build wheel demo test test-install soak asan tsan fuzz baseline lint format bench system grpcurl clean
 

@@ -40,36 +40,12 @@ function(collect_links target)
   return(PROPAGATE libraries packages)
 endfunction()
 
-# Sets `headers` to those of ours that a header includes, directly or not.
-function(collect_includes pending)
-  while(pending)
-    list(POP_FRONT pending file)
-    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
-    file(STRINGS ${PROJECT_SOURCE_DIR}/${file} includes REGEX "^#include \"")
-    list(TRANSFORM includes REPLACE "^#include \"([^\"]+)\".*" "\\1")
-    foreach(header IN LISTS includes)
-      if(EXISTS ${PROJECT_SOURCE_DIR}/${header} AND NOT header IN_LIST headers)
-        list(APPEND headers ${header})
-        list(APPEND pending ${header})
-      endif()
-    endforeach()
-  endwhile()
-  return(PROPAGATE headers)
-endfunction()
-
 install(TARGETS ${programs} ${backend} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 install(DIRECTORY ${contract} DESTINATION ${CMAKE_INSTALL_DATADIR}/lossd/proto)
 install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR})
 
-# The headers include each other from the source tree's root, so include/lossd stands for that.
-set(root ${CMAKE_INSTALL_INCLUDEDIR}/lossd)
-install(FILES cmake/include/lossd/client.h DESTINATION ${root})
-install(DIRECTORY ${PROJECT_BINARY_DIR}/proto/lossd DESTINATION ${root} FILES_MATCHING PATTERN *.h)
-collect_includes(cmake/include/lossd/client.h)
-foreach(header IN LISTS headers)
-  cmake_path(GET header PARENT_PATH folder)
-  install(FILES ${header} DESTINATION ${root}/${folder})
-endforeach()
+install(DIRECTORY include/lossd ${PROJECT_BINARY_DIR}/proto/lossd DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}
+  FILES_MATCHING PATTERN *.h)
 
 collect_links(lossd_client)
 foreach(library IN LISTS libraries)
@@ -85,7 +61,7 @@ endforeach()
 target_compile_features(lossd_client INTERFACE cxx_std_20)
 
 set(config ${CMAKE_INSTALL_LIBDIR}/cmake/lossd)
-install(TARGETS ${libraries} EXPORT lossdTargets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR} ${root})
+install(TARGETS ${libraries} EXPORT lossdTargets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(EXPORT lossdTargets NAMESPACE lossd:: DESTINATION ${config})
 configure_package_config_file(cmake/lossdConfig.cmake.in lossdConfig.cmake
   INSTALL_DESTINATION ${config} PATH_VARS CMAKE_INSTALL_LIBDIR)

@@ -50,16 +50,17 @@ Tensor SumOf(Backend& backend, const Tensor& first, const Tensor* second, DType 
   if (first.spread) return first.spread->Plus(backend, second, dtype);
   Tensor sum = Allocated(backend, {.dtype = dtype, .shape = first.shape, .slice = first.slice});
   backend.Run(CombineRows{sum.held().rows,
-                          sum.matrix(),
+                          MatrixOf(sum),
                           nullptr,
-                          {first.matrix()},
-                          second != nullptr ? Term{second->matrix()} : Term{}});
+                          {MatrixOf(first)},
+                          second != nullptr ? Term{MatrixOf(*second)} : Term{}});
   return sum;
 }
 
 void AddTo(Backend& backend, const Tensor& sum, const Tensor& term) {
   if (sum.spread) return sum.spread->Add(backend, term);
-  backend.Run(CombineRows{sum.held().rows, sum.matrix(), nullptr, {sum.matrix()}, {term.matrix()}});
+  backend.Run(
+      CombineRows{sum.held().rows, MatrixOf(sum), nullptr, {MatrixOf(sum)}, {MatrixOf(term)}});
 }
 
 void Clear(Backend& backend, const Matrix& matrix) {
@@ -75,7 +76,7 @@ Tensor GroupSums(Backend& backend, const Matrix& in, int64_t group, int64_t grou
   if (in.rows == 0) {
     backend.Zero(sums.data, sums.bytes());
   } else {
-    backend.SumRows({in, group, sums.matrix()});
+    backend.SumRows({in, group, MatrixOf(sums)});
   }
   return sums;
 }

@@ -5,9 +5,14 @@
 #include <vector>
 
 #include "kernels/backend.h"
-#include "kernels/tensor.h"
+#include "lossd/tensor.h"
 
 namespace lossd {
+
+// The rows that `data` holds, with all dimensions but the last as rows.
+inline Matrix MatrixOf(const Tensor& tensor) {
+  return {tensor.data, tensor.dtype, tensor.held().rows, tensor.cols(), tensor.cols()};
+}
 
 template <class T>
 class DeviceArray {

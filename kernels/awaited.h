@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/backend.h"
-#include "kernels/error.h"
+#include "lossd/error.h"
 
 namespace lossd {
 
@@ -9,7 +9,7 @@ namespace lossd {
 // whatever the work reads can be freed afterwards.
 class Awaited {
  public:
-  explicit Awaited(std::shared_ptr<const Marker> end) : end_(std::move(end)) {}
+  explicit Awaited(std::shared_ptr<const Event> end) : end_(std::move(end)) {}
   Awaited(Awaited&&) = default;
   ~Awaited() {
     try {
@@ -22,7 +22,7 @@ class Awaited {
   void Wait() const { end_->Wait(); }
 
  private:
-  std::shared_ptr<const Marker> end_;
+  std::shared_ptr<const Event> end_;
 };
 
 }  // namespace lossd

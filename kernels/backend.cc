@@ -4,8 +4,8 @@
 
 #include <filesystem>
 
+#include "base/fail.h"
 #include "kernels/cpu/backend.h"
-#include "kernels/fail.h"
 
 namespace lossd {
 namespace {

@@ -7,7 +7,6 @@
 
 #include "kernels/digest.h"
 #include "kernels/host_task.h"
-#include "kernels/memory.h"
 #include "kernels/rows/combine.h"
 #include "kernels/rows/distil.h"
 #include "kernels/rows/gradient.h"
@@ -15,6 +14,7 @@
 #include "kernels/rows/refine.h"
 #include "kernels/rows/score.h"
 #include "kernels/rows/staged.h"
+#include "lossd/memory.h"
 
 namespace lossd {
 
@@ -23,12 +23,12 @@ using RowKernel =
                  CrossEntropyRows, PairwiseRows, DistilRows, DistilTile, Staged<ScoreLogits>,
                  Staged<RefineRows>, Staged<DistilRows>>;
 
-class Peers;
+class Communicator;
 struct SparseKernel;
 
 // out = scale * op(a) * op(b), plus out itself with `accumulate`. Sums are fp32.
 // a and b share a type. out has that type or fp32, and fp32 if it accumulates.
-struct Product {
+struct Gemm {
   Matrix a;
   bool transpose_a;
   Matrix b;
@@ -60,7 +60,8 @@ class FusedKernels {
   // A product followed by ScoreLogits. The kept matrix has a scale of its own: see kept_scale.
   // With peers, `weight` is this rank's slice, and the statistics are the whole rows'.
   virtual void Score(const Matrix& hidden, const Matrix& weight, const LogitOptions& options,
-                     const int32_t* targets, RowStats* stats, const Matrix& kept, Peers* peers) = 0;
+                     const int32_t* targets, RowStats* stats, const Matrix& kept,
+                     Communicator* peers) = 0;
 
   // A product followed by DifferentiateLogits. `weight` is the vocabulary from `first_col` on.
   virtual void Differentiate(const Matrix& hidden, const Matrix& weight, int first_col,
@@ -74,9 +75,9 @@ struct DeviceInfo {
 };
 
 // A point in a stream. Any thread may wait for it.
-class Marker {
+class Event {
  public:
-  virtual ~Marker() = default;
+  virtual ~Event() = default;
   virtual void Wait() const = 0;
   virtual bool Passed() const = 0;
 };
@@ -89,7 +90,7 @@ class Backend {
 
   virtual Device device() const = 0;
   virtual DeviceInfo info() const = 0;
-  // The BLAS behind Multiply.
+  // The BLAS behind RunGemm.
   virtual const char* name() const = 0;
   // Whether products of this type round their running sums toward zero. See RefineRows.
   virtual bool Truncates(DType dtype) const = 0;
@@ -122,28 +123,21 @@ class Backend {
   virtual void Enqueue(HostTask task) = 0;
   virtual void Synchronize() = 0;
   // Behind all that has been enqueued so far.
-  virtual std::shared_ptr<const Marker> Mark() = 0;
-  // Holds back later work until another stream of this device has reached the marker.
-  virtual void After(const Marker& marker) = 0;
+  virtual std::shared_ptr<const Event> Record() = 0;
+  // Holds back later work until another stream of this device has reached the event.
+  virtual void WaitFor(const Event& event) = 0;
 
-  virtual void Multiply(const Product& product) = 0;
+  virtual void RunGemm(const Gemm& gemm) = 0;
   virtual void Run(const RowKernel& kernel) = 0;
   virtual void RunSparse(const SparseKernel& kernel) = 0;
   virtual void SumRows(const RowSum& sum) = 0;
   // Both, at once if the device gains by it. Neither may write what the other reads.
-  virtual void MultiplyAndSum(const Product& product, const RowSum& sum) {
-    Multiply(product);
+  virtual void RunGemmAndSum(const Gemm& gemm, const RowSum& sum) {
+    RunGemm(gemm);
     SumRows(sum);
   }
   // Waits. `first_word` is the index of the first 8 bytes within what is being hashed.
   virtual Digest Hash(const void* data, int64_t bytes, int64_t first_word) = 0;
-};
-
-// Where a caller's tensors live, and how to queue work behind the work that made them.
-struct Placement {
-  Device device = {};
-  void* stream = nullptr;          // a cudaStream_t; null is the default stream
-  Allocator* allocator = nullptr;  // null: lossd's own
 };
 
 // Cheap enough to call for every request. Loads the CUDA backend on first use.

@@ -4,7 +4,7 @@
 // any order. It tells weights apart; it does not resist an attacker.
 #pragma once
 
-#include "kernels/dtype.h"
+#include "base/float16.h"
 
 namespace lossd {
 

@@ -1,7 +1,7 @@
 // The generalised Jensen-Shannon divergence of one entry, in log space.
 #pragma once
 
-#include "kernels/portable.h"
+#include "base/portable.h"
 
 namespace lossd {
 

@@ -1,7 +1,7 @@
 // Views of device memory in a compute type. They own nothing.
 #pragma once
 
-#include "kernels/dtype.h"
+#include "base/float16.h"
 
 namespace lossd {
 

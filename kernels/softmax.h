@@ -1,7 +1,7 @@
 // The arithmetic of one softmax row: its statistics, and the gradient that follows from them.
 #pragma once
 
-#include "kernels/portable.h"
+#include "base/portable.h"
 
 namespace lossd {
 
@@ -148,7 +148,7 @@ LOSSD_HD RowStats Finish(Partial all) {
 }
 
 // The derivative of the loss with respect to each statistic of a row.
-struct Seed {
+struct RowGrad {
   float logp = 0;
   float lse = 0;
   float lse_square = 0;  // with respect to lse^2
@@ -159,7 +159,7 @@ struct Seed {
   bool is_zero() const {
     return logp == 0 && lse == 0 && lse_square == 0 && entropy == 0 && logit_sum == 0 && value == 0;
   }
-  void AddScaled(const Seed& other, float factor) {
+  void AddScaled(const RowGrad& other, float factor) {
     // A statistic that the loss does not read stays unread even if `factor` has overflowed.
     const auto scaled = [factor](float x) { return x == 0 ? 0 : factor * x; };
     logp += scaled(other.logp);
@@ -183,19 +183,19 @@ struct Coefficients {
   int32_t target = 0;
 };
 
-LOSSD_HD Coefficients Differentiate(const RowStats& stats, const Seed& seed, int32_t target,
+LOSSD_HD Coefficients Differentiate(const RowStats& stats, const RowGrad& grad, int32_t target,
                                     float target_weight, const Transform& transform) {
   const float gain = transform.gain();
-  const float of_lse = seed.lse + 2 * seed.lse_square * (stats.top() + stats.log_total);
-  float entry = seed.logp * stats.rest + seed.logit_sum * target_weight;
-  if (of_lse != 0 || seed.entropy != 0) {
-    entry += expf(stats.logp) * (of_lse - seed.entropy * (ClampMasked(stats.logp) + stats.entropy));
+  const float of_lse = grad.lse + 2 * grad.lse_square * (stats.top() + stats.log_total);
+  float entry = grad.logp * stats.rest + grad.logit_sum * target_weight;
+  if (of_lse != 0 || grad.entropy != 0) {
+    entry += expf(stats.logp) * (of_lse - grad.entropy * (ClampMasked(stats.logp) + stats.entropy));
   }
-  const float of_p = of_lse - seed.logp - seed.entropy * (stats.entropy - stats.log_total);
+  const float of_p = of_lse - grad.logp - grad.entropy * (stats.entropy - stats.log_total);
   return {stats.top(),
           gain * stats.top_prob * of_p,
-          -gain * stats.top_prob * seed.entropy,
-          gain * seed.logit_sum,
+          -gain * stats.top_prob * grad.entropy,
+          gain * grad.logit_sum,
           gain * transform.Slope(stats.target_logit) * entry,
           target};
 }

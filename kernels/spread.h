@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/backend.h"
-#include "kernels/tensor.h"
+#include "lossd/tensor.h"
 
 namespace lossd {
 

@@ -1,28 +1,19 @@
-file(GLOB formulas CONFIGURE_DEPENDS losses/*.cc)
-file(GLOB engine CONFIGURE_DEPENDS engine/*.cc)
-add_library(lossd_engine STATIC ${formulas} ${engine})
-target_link_libraries(lossd_engine PUBLIC lossd_kernels lossd_messages)
-
-add_subdirectory(telemetry)
-
 find_package(nlohmann_json REQUIRED)
 find_package(OpenSSL REQUIRED)
 find_package(tomlplusplus REQUIRED)
 
-foreach(part checkpoint cli rpc wire)
-  file(GLOB ${part} CONFIGURE_DEPENDS ${part}/*.cc)
-endforeach()
-
-add_library(lossd_wire STATIC ${wire})
-target_link_libraries(lossd_wire PUBLIC lossd_engine)
-
+add_subdirectory(telemetry)
 add_subdirectory(shard)
 
-add_library(lossd_checkpoint STATIC ${checkpoint})
-target_link_libraries(lossd_checkpoint PUBLIC lossd_kernels PRIVATE nlohmann_json::nlohmann_json)
+foreach(part cli rpc store)
+  file(GLOB_RECURSE ${part} CONFIGURE_DEPENDS ${part}/*.cc)
+endforeach()
+
+add_library(lossd_store STATIC ${store})
+target_link_libraries(lossd_store PUBLIC lossd_wire PRIVATE nlohmann_json::nlohmann_json)
 
 add_library(lossd_rpc STATIC ${rpc})
-target_link_libraries(lossd_rpc PUBLIC lossd_checkpoint lossd_shard lossd_stubs lossd_telemetry lossd_wire
+target_link_libraries(lossd_rpc PUBLIC lossd_shard lossd_store lossd_stubs lossd_telemetry
                       PRIVATE OpenSSL::Crypto ${GRPC_REFLECTION})
 
 add_library(lossd_cli STATIC ${cli})

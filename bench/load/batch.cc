@@ -4,8 +4,8 @@
 #include <cmath>
 #include <random>
 
+#include "base/fail.h"
 #include "kernels/arrays.h"
-#include "kernels/fail.h"
 
 namespace lossd::load {
 namespace {

@@ -5,7 +5,7 @@
 #include <random>
 
 #include "bench/load/stock.h"
-#include "kernels/error.h"
+#include "lossd/error.h"
 
 namespace lossd::load {
 

@@ -1,6 +1,6 @@
 #include "bench/load/losses.h"
 
-#include "kernels/fail.h"
+#include "base/fail.h"
 
 namespace lossd::load {
 namespace {

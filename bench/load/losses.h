@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bench/load/reference.h"
-#include "client/cpp/calls.h"
+#include "lossd/calls.h"
 
 namespace lossd::load {
 

@@ -6,8 +6,8 @@
 #include <fstream>
 #include <iostream>
 
+#include "base/fail.h"
 #include "bench/load/results.h"
-#include "kernels/fail.h"
 
 namespace lossd::load {
 namespace {

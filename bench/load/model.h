@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "kernels/tensor.h"
+#include "lossd/tensor.h"
 
 namespace lossd::load {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bench/load/caller.h"
-#include "server/engine/engine.h"
+#include "lossd/engine.h"
 
 namespace lossd::load {
 

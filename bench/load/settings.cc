@@ -5,10 +5,10 @@
 #include <CLI/CLI.hpp>
 #include <charconv>
 
+#include "base/fail.h"
+#include "base/size.h"
 #include "bench/load/losses.h"
-#include "kernels/fail.h"
-#include "server/engine/engine.h"
-#include "server/engine/size.h"
+#include "lossd/engine.h"
 
 namespace lossd::load {
 namespace {

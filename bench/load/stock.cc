@@ -5,7 +5,7 @@
 #include <random>
 
 #include "kernels/arrays.h"
-#include "kernels/error.h"
+#include "lossd/error.h"
 
 namespace lossd::load {
 namespace {

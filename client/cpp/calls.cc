@@ -1,6 +1,6 @@
-#include "client/cpp/calls.h"
+#include "lossd/calls.h"
 
-#include "server/losses/inputs.h"
+#include "engine/losses/inputs.h"
 
 namespace lossd::calls {
 namespace {

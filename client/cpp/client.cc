@@ -1,10 +1,10 @@
-#include "client/cpp/client.h"
+#include "lossd/client.h"
 
 #include "client/cpp/remote_step.h"
 #include "client/cpp/uploads.h"
-#include "server/engine/bound_model.h"
-#include "server/engine/heads.h"
-#include "server/losses/options.h"
+#include "engine/losses/options.h"
+#include "engine/scorers/bound_model.h"
+#include "wire/heads.h"
 
 namespace lossd {
 namespace {

@@ -30,9 +30,9 @@ void Courier::Stage() {
   Borrow();
   if (!mapping_) return;
   Backend& copier = mover_.backend();
-  if (!backend_.device().is_cpu()) copier.After(*backend_.Mark());
+  if (!backend_.device().is_cpu()) copier.WaitFor(*backend_.Record());
   outgoing_.Stage(*mapping_->region, copier);
-  staged_.emplace(copier.Mark());
+  staged_.emplace(copier.Record());
 }
 
 void Courier::Borrow() {

@@ -3,8 +3,8 @@
 
 #include "client/cpp/session.h"
 #include "kernels/awaited.h"
-#include "server/wire/incoming.h"
-#include "server/wire/outgoing.h"
+#include "wire/incoming.h"
+#include "wire/outgoing.h"
 
 namespace lossd {
 

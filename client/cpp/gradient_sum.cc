@@ -1,4 +1,4 @@
-#include "client/cpp/gradient_sum.h"
+#include "lossd/gradient_sum.h"
 
 #include "client/cpp/remote_step.h"
 

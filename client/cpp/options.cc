@@ -1,8 +1,8 @@
-#include "client/cpp/options.h"
+#include "lossd/options.h"
 
 #include <array>
 
-#include "kernels/fail.h"
+#include "base/fail.h"
 
 namespace lossd {
 namespace {

@@ -1,6 +1,6 @@
 #include "client/cpp/packing.h"
 
-#include "kernels/fail.h"
+#include "base/fail.h"
 
 namespace lossd {
 
@@ -9,7 +9,7 @@ void PackInputs(const Task& task, const std::vector<int32_t>& live, Backend& bac
   const int64_t rows = std::ssize(live);
   if (task.model.weight.empty() || rows == Elements(task.shape)) return;
   if (const Tensor& hidden = inputs.at(task.model.hidden); task.logit_sums && !hidden.packed_rows) {
-    inputs[task.model.sums()] = GroupSums(backend, hidden.matrix(), task.shape[1], task.shape[0]);
+    inputs[task.model.sums()] = GroupSums(backend, MatrixOf(hidden), task.shape[1], task.shape[0]);
   }
   for (const Model* model : task.models()) {
     inputs.at(model->hidden) = Packed(inputs.at(model->hidden), live, backend);
@@ -23,7 +23,7 @@ Tensor Packed(const Tensor& hidden, const std::vector<int32_t>& live, Backend& b
   packed = Allocated(backend, packed);
   const DeviceArray index(backend, live);
   backend.Run(
-      CombineRows{packed.rows(), packed.matrix(), nullptr, {hidden.matrix(), index.data()}});
+      CombineRows{packed.rows(), MatrixOf(packed), nullptr, {MatrixOf(hidden), index.data()}});
   return packed;
 }
 
@@ -35,7 +35,7 @@ Tensor Unpacked(const Tensor& packed, const std::vector<int32_t>& live, Backend&
   Tensor whole = Allocated(backend, {packed.dtype, packed.shape});
   backend.Zero(whole.data, whole.bytes());
   const DeviceArray index(backend, live);
-  backend.Run(CombineRows{packed.rows(), whole.matrix(), index.data(), {packed.matrix()}});
+  backend.Run(CombineRows{packed.rows(), MatrixOf(whole), index.data(), {MatrixOf(packed)}});
   return whole;
 }
 

@@ -1,8 +1,8 @@
 // Drops masked rows from hidden states before they are sent, and puts them back in the gradient.
 #pragma once
 
+#include "engine/losses/loss.h"
 #include "kernels/arrays.h"
-#include "server/losses/loss.h"
 
 namespace lossd {
 

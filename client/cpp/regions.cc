@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "server/wire/mover.h"
+#include "wire/mover.h"
 
 namespace lossd {
 namespace {

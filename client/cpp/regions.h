@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "client/cpp/stream.h"
-#include "server/wire/region.h"
+#include "wire/region.h"
 
 namespace lossd {
 

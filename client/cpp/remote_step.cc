@@ -5,10 +5,10 @@
 #include "client/cpp/courier.h"
 #include "client/cpp/packing.h"
 #include "client/cpp/uploads.h"
-#include "server/engine/bound_model.h"
-#include "server/engine/entries.h"
-#include "server/engine/heads.h"
-#include "server/losses/registry.h"
+#include "engine/entries.h"
+#include "engine/losses/registry.h"
+#include "engine/scorers/bound_model.h"
+#include "wire/heads.h"
 
 namespace lossd {
 
@@ -291,7 +291,7 @@ void RemoteStep::FormWeightGradient(const Tensor& hidden, Backend& backend,
                          static_cast<int32_t*>(tokens.data), static_cast<float*>(values.data)},
                         gradient.rows());
   const Tensor sent = Packed(hidden, live_, backend);
-  backend.RunSparse(SparseProduct{columns, sent.matrix(), gradient.matrix()});
+  backend.RunSparse(SparseProduct{columns, MatrixOf(sent), MatrixOf(gradient)});
 }
 
 std::string RemoteStep::HeadOf(const std::string& input) const {

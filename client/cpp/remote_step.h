@@ -2,7 +2,7 @@
 #pragma once
 
 #include "client/cpp/session.h"
-#include "server/losses/loss.h"
+#include "engine/losses/loss.h"
 
 namespace lossd {
 

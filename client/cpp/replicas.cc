@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "kernels/fail.h"
+#include "base/fail.h"
 
 namespace lossd {
 namespace {

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <mutex>
 
-#include "server/engine/files.h"
-#include "server/wire/tensors.h"
+#include "base/files.h"
+#include "wire/tensors.h"
 
 namespace lossd {
 namespace {

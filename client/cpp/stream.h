@@ -5,10 +5,10 @@
 
 #include <chrono>
 
-#include "client/cpp/options.h"
-#include "kernels/fail.h"
+#include "base/fail.h"
+#include "lossd/executor.h"
+#include "lossd/options.h"
 #include "lossd/v1/service.grpc.pb.h"
-#include "server/engine/executor.h"
 
 namespace lossd {
 

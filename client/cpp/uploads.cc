@@ -1,6 +1,6 @@
 #include "client/cpp/uploads.h"
 
-#include "server/engine/heads.h"
+#include "wire/heads.h"
 
 namespace lossd {
 namespace {

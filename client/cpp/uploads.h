@@ -1,8 +1,8 @@
 // Sends heads to the server.
 #pragma once
 
-#include "client/cpp/client.h"
 #include "client/cpp/courier.h"
+#include "lossd/client.h"
 
 namespace lossd {
 

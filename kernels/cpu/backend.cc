@@ -7,12 +7,12 @@
 #include <cstring>
 #include <fstream>
 
-#include "kernels/error.h"
+#include "lossd/error.h"
 
 namespace lossd::cpu {
 namespace {
 
-class Reached : public Marker {
+class Reached : public Event {
   void Wait() const override {}
   bool Passed() const override { return true; }
 };
@@ -56,7 +56,7 @@ Buffer CpuBackend::Import(const std::string& /*handle*/) {
   throw Error(Code::kFailedPrecondition, "the tensors are on the CPU");
 }
 
-std::shared_ptr<const Marker> CpuBackend::Mark() { return std::make_shared<Reached>(); }
+std::shared_ptr<const Event> CpuBackend::Record() { return std::make_shared<Reached>(); }
 
 void CpuBackend::Copy(void* to, const void* from, int64_t bytes) {
   if (bytes > 0) std::memcpy(to, from, bytes);

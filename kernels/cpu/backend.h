@@ -27,10 +27,10 @@ class CpuBackend : public Backend {
   void Zero(void* data, int64_t bytes) override;
   void Enqueue(HostTask task) override { task.Run(); }
   void Synchronize() override {}
-  std::shared_ptr<const Marker> Mark() override;
-  void After(const Marker& /*marker*/) override {}
+  std::shared_ptr<const Event> Record() override;
+  void WaitFor(const Event& /*event*/) override {}
 
-  void Multiply(const Product& product) override;
+  void RunGemm(const Gemm& gemm) override;
   void Run(const RowKernel& kernel) override;
   void RunSparse(const SparseKernel& kernel) override;
   void SumRows(const RowSum& sum) override;

@@ -40,15 +40,15 @@ class PoolBlock : public Block {
   void* data_ = nullptr;
 };
 
-class Event : public Marker {
+class CudaEvent : public Event {
  public:
-  Event(const Gpu& gpu, cudaStream_t stream) : gpu_(gpu) {
+  CudaEvent(const Gpu& gpu, cudaStream_t stream) : gpu_(gpu) {
     cudaEvent_t event = nullptr;
     Check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
     event_.reset(event);
     Check(cudaEventRecord(event, stream), "recording an event");
   }
-  ~Event() override {
+  ~CudaEvent() override {
     const CurrentGpu current(gpu_);
     event_.reset();
   }
@@ -120,10 +120,13 @@ int64_t CudaBackend::UsedBytes() const {
   return total - free;
 }
 
-std::shared_ptr<const Marker> CudaBackend::Mark() { return std::make_shared<Event>(gpu_, stream_); }
+std::shared_ptr<const Event> CudaBackend::Record() {
+  return std::make_shared<CudaEvent>(gpu_, stream_);
+}
 
-void CudaBackend::After(const Marker& marker) {
-  Check(cudaStreamWaitEvent(stream_, static_cast<const Event&>(marker).get()), "joining a stream");
+void CudaBackend::WaitFor(const Event& event) {
+  Check(cudaStreamWaitEvent(stream_, static_cast<const CudaEvent&>(event).get()),
+        "joining a stream");
 }
 
 void CudaBackend::Copy(void* to, const void* from, int64_t bytes) {

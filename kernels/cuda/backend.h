@@ -31,14 +31,14 @@ class CudaBackend : public Backend {
   void Zero(void* data, int64_t bytes) override;
   void Enqueue(HostTask task) override;
   void Synchronize() override;
-  std::shared_ptr<const Marker> Mark() override;
-  void After(const Marker& marker) override;
+  std::shared_ptr<const Event> Record() override;
+  void WaitFor(const Event& event) override;
 
-  void Multiply(const Product& product) override;
+  void RunGemm(const Gemm& gemm) override;
   void Run(const RowKernel& kernel) override;
   void RunSparse(const SparseKernel& kernel) override;
   void SumRows(const RowSum& sum) override;
-  void MultiplyAndSum(const Product& product, const RowSum& sum) override;
+  void RunGemmAndSum(const Gemm& gemm, const RowSum& sum) override;
   Digest Hash(const void* data, int64_t bytes, int64_t first_word) override;
 
   const Gpu& gpu() const { return gpu_; }
@@ -46,7 +46,7 @@ class CudaBackend : public Backend {
 
  private:
   // On `sms` multiprocessors, or all for 0.
-  void Multiply(const Product& product, int32_t sms);
+  void RunGemm(const Gemm& gemm, int32_t sms);
 
   const Gpu& gpu_;
   CurrentGpu current_;

@@ -4,7 +4,7 @@
 #include <cuda.h>
 #include <cuda_runtime.h>
 
-#include "kernels/error.h"
+#include "lossd/error.h"
 
 namespace lossd::cuda {
 

@@ -50,28 +50,28 @@ __global__ void Pause() { __nanosleep(20'000); }
 
 // The multiprocessors that read the matrix in about the time that the others multiply it. Beside a
 // wider product than this, the sum is too short to be worth any.
-int SpareFor(const Product& product, const cudaDeviceProp& gpu) {
+int SpareFor(const Gemm& gemm, const cudaDeviceProp& gpu) {
   constexpr int64_t kLeastElements = 1 << 28;
   constexpr int64_t kWidest = 1536;
-  const Matrix& a = product.a;
+  const Matrix& a = gemm.a;
   const bool pays =
-      a.dtype != DType::kF32 && a.rows * a.cols >= kLeastElements && product.out.cols <= kWidest;
+      a.dtype != DType::kF32 && a.rows * a.cols >= kLeastElements && gemm.out.cols <= kWidest;
   return pays ? gpu.multiProcessorCount / 24 * 4 : 0;
 }
 
 }  // namespace
 
 // The sum is bound by memory and the product by arithmetic.
-void CudaBackend::MultiplyAndSum(const Product& product, const RowSum& sum) {
-  const int spare = SpareFor(product, gpu_.properties);
-  if (spare == 0) return Backend::MultiplyAndSum(product, sum);
+void CudaBackend::RunGemmAndSum(const Gemm& gemm, const RowSum& sum) {
+  const int spare = SpareFor(gemm, gpu_.properties);
+  if (spare == 0) return Backend::RunGemmAndSum(gemm, sum);
   CudaBackend side({device(), gpu_.beside});
-  const auto before = Mark();
-  Multiply(product, gpu_.properties.multiProcessorCount - spare);
-  side.After(*before);
+  const auto before = Record();
+  RunGemm(gemm, gpu_.properties.multiProcessorCount - spare);
+  side.WaitFor(*before);
   Pause<<<1, 1, 0, side.stream()>>>();
   side.SumRows(sum);
-  After(*side.Mark());
+  WaitFor(*side.Record());
 }
 
 void CudaBackend::SumRows(const RowSum& sum) {

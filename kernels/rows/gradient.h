@@ -93,7 +93,7 @@ struct CrossEntropyRows {
   Matrix logits;  // [N, V]
   LogitOptions options;
   const int32_t* targets;  // [N]; negative where masked
-  const Seed* seeds;       // [N]
+  const RowGrad* grads;    // [N]
   RowStats* stats;         // [N], out
   Matrix gradient;         // [N, V], out, or absent
 
@@ -127,7 +127,7 @@ struct CrossEntropyRows {
     if (!gradient) return;
     const float weight = options.class_weights ? options.class_weights[0].Get(target) : 1;
     DifferentiateRow(team, logits[row], options,
-                     Differentiate(result, seeds[row], target, weight, options.transform), out);
+                     Differentiate(result, grads[row], target, weight, options.transform), out);
   }
 };
 

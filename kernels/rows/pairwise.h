@@ -67,7 +67,7 @@ struct PairwiseRows {
   Matrix x;                // [N, V]
   Matrix y;                // [N, V]
   const int32_t* targets;  // [N]; negative where masked
-  const Seed* seeds;       // [N]
+  const RowGrad* grads;    // [N]
   Matrix upstream;         // [N, V]: a further factor on each entry's gradient, or absent
   float* sums;             // [N], out
   Matrix terms;            // [N, V], out, or absent
@@ -84,7 +84,7 @@ struct PairwiseRows {
   template <class Team>
   LOSSD_HD void operator()(Team& team, int64_t row) const {
     const bool live = targets[row] >= 0;
-    const float seed = seeds[row].value;
+    const float grad = grads[row].value;
     const auto fold = [&](Sum& sum, int first, Pack& term, Pack& slope) {
       if (live) {
         divergence.Apply(term, slope);
@@ -97,7 +97,7 @@ struct PairwiseRows {
         LOSSD_UNROLL
         for (int i = 0; i < kPack; ++i) {
           sum.value += term[i];
-          slope[i] *= seed;
+          slope[i] *= grad;
         }
       }
       if (terms) team.Store(terms[row], first, term);

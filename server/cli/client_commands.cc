@@ -2,14 +2,14 @@
 
 #include <fmt/format.h>
 
-#include "client/cpp/client.h"
+#include "base/fail.h"
+#include "base/size.h"
 #include "client/cpp/replicas.h"
-#include "kernels/fail.h"
-#include "server/checkpoint/load.h"
+#include "lossd/client.h"
 #include "server/cli/commands.h"
 #include "server/cli/status.h"
-#include "server/engine/size.h"
 #include "server/rpc/options.h"
+#include "server/store/checkpoint/load.h"
 #include "server/telemetry/logging.h"
 
 namespace lossd {

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "kernels/fail.h"
+#include "base/fail.h"
 
 namespace lossd {
 namespace {

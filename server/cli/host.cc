@@ -7,8 +7,8 @@
 #include <csignal>
 #include <set>
 
-#include "kernels/fail.h"
-#include "server/engine/files.h"
+#include "base/fail.h"
+#include "base/files.h"
 #include "server/rpc/server.h"
 #include "server/shard/follower.h"
 

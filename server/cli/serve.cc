@@ -9,12 +9,12 @@
 #include <atomic>
 #include <csignal>
 
-#include "kernels/fail.h"
+#include "base/fail.h"
+#include "base/files.h"
+#include "base/size.h"
 #include "server/cli/commands.h"
 #include "server/cli/config.h"
 #include "server/cli/host.h"
-#include "server/engine/files.h"
-#include "server/engine/size.h"
 #include "server/rpc/server.h"
 #include "server/telemetry/logging.h"
 

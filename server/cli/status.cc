@@ -8,9 +8,9 @@
 #include <thread>
 #include <utility>
 
-#include "kernels/fail.h"
-#include "kernels/tensor.h"
-#include "server/engine/size.h"
+#include "base/fail.h"
+#include "base/size.h"
+#include "lossd/tensor.h"
 #include "server/telemetry/logging.h"
 
 namespace lossd {

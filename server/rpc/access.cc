@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "kernels/fail.h"
+#include "base/fail.h"
 
 namespace lossd {
 namespace {

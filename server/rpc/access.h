@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "server/engine/heads.h"
+#include "server/store/named_heads.h"
 
 namespace lossd {
 

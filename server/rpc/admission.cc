@@ -1,8 +1,8 @@
 #include "server/rpc/admission.h"
 
-#include "kernels/fail.h"
-#include "server/engine/size.h"
-#include "server/losses/registry.h"
+#include "base/fail.h"
+#include "base/size.h"
+#include "engine/losses/registry.h"
 
 namespace lossd {
 namespace {

@@ -4,7 +4,7 @@
 #include <atomic>
 #include <mutex>
 
-#include "server/engine/heads.h"
+#include "server/store/named_heads.h"
 
 namespace lossd {
 

@@ -4,8 +4,8 @@
 #include <grpcpp/server_context.h>
 #include <grpcpp/support/sync_stream.h>
 
-#include "kernels/fail.h"
-#include "server/losses/options.h"
+#include "base/fail.h"
+#include "engine/losses/options.h"
 #include "server/rpc/leases.h"
 #include "server/rpc/options.h"
 #include "server/telemetry/telemetry.h"

@@ -5,12 +5,12 @@
 #include <mutex>
 
 #include "kernels/awaited.h"
-#include "server/engine/accumulator.h"
-#include "server/engine/executor.h"
-#include "server/engine/head_cache.h"
+#include "lossd/executor.h"
 #include "server/rpc/admission.h"
-#include "server/wire/incoming.h"
-#include "server/wire/outgoing.h"
+#include "server/store/accumulator.h"
+#include "server/store/head_cache.h"
+#include "wire/incoming.h"
+#include "wire/outgoing.h"
 
 namespace lossd {
 

@@ -1,6 +1,6 @@
 #include "server/rpc/running.h"
 
-#include "server/losses/registry.h"
+#include "engine/losses/registry.h"
 #include "server/shard/leader.h"
 
 namespace lossd {
@@ -13,8 +13,8 @@ Context ContextFor(ServerCall& call, const Placement& placement, bool piecewise)
   call.EndStage(&CallRecord::queue_seconds);
   call.CheckCancelled();
   const auto interrupted = [&call, placement,
-                            ahead = std::deque<std::shared_ptr<const Marker>>()]() mutable {
-    ahead.push_back(OpenBackend(placement)->Mark());
+                            ahead = std::deque<std::shared_ptr<const Event>>()]() mutable {
+    ahead.push_back(OpenBackend(placement)->Record());
     if (ahead.size() > kChunksAhead) {
       ahead.front()->Wait();
       ahead.pop_front();

@@ -13,8 +13,8 @@
 #include <cstring>
 #include <filesystem>
 
-#include "kernels/fail.h"
-#include "server/engine/size.h"
+#include "base/fail.h"
+#include "base/size.h"
 #include "server/rpc/service.h"
 #include "server/rpc/tls.h"
 #include "server/shard/leader.h"

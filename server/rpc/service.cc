@@ -2,7 +2,7 @@
 
 #include "server/rpc/service.h"
 
-#include "server/engine/files.h"
+#include "base/files.h"
 #include "server/shard/leader.h"
 #include "server/telemetry/logging.h"
 #include "server/telemetry/runs.h"

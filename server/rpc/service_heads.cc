@@ -2,9 +2,9 @@
 
 #include <spdlog/spdlog.h>
 
-#include "server/checkpoint/load.h"
-#include "server/engine/size.h"
+#include "base/size.h"
 #include "server/rpc/service.h"
+#include "server/store/checkpoint/load.h"
 #include "server/telemetry/logging.h"
 
 namespace lossd {

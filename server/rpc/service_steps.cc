@@ -1,6 +1,6 @@
 // Forward, Backward and Compute.
 
-#include "server/losses/registry.h"
+#include "engine/losses/registry.h"
 #include "server/rpc/running.h"
 #include "server/rpc/service.h"
 #include "server/rpc/summing.h"
@@ -306,7 +306,7 @@ grpc::Status Service::Backward(Rpc* rpc,
     if (const uint64_t transfer = delivery.Begin()) reply.set_transfer(transfer);
     ServerCall::Write(*stream, response);
     for (const Milestone& milestone : gradients.milestones) {
-      milestone.marker->Wait();
+      milestone.event->Wait();
       delivery.Release(milestone.input, milestone.bytes);
     }
     running.Wait();

@@ -1,6 +1,6 @@
 #include "server/rpc/summing.h"
 
-#include "kernels/fail.h"
+#include "base/fail.h"
 
 namespace lossd {
 

@@ -2,8 +2,8 @@
 
 #include <openssl/pem.h>
 
-#include "kernels/fail.h"
-#include "server/engine/files.h"
+#include "base/fail.h"
+#include "base/files.h"
 
 namespace lossd {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <utility>
 
-#include "kernels/error.h"
+#include "lossd/error.h"
 
 namespace lossd {
 namespace {
@@ -32,7 +32,7 @@ Awaited Worker::Run(Tenant tenant, const Job& job, const std::function<bool()>& 
     const std::unique_ptr<Backend> backend = OpenBackend(placement_);
     try {
       job(engine_, placement_);
-      return backend->Mark();
+      return backend->Record();
     } catch (...) {
       backend->Synchronize();  // The caller is about to free inputs that kernels may still read.
       throw;

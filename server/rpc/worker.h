@@ -10,8 +10,8 @@
 #include <thread>
 
 #include "kernels/awaited.h"
-#include "server/engine/engine.h"
-#include "server/engine/heads.h"
+#include "lossd/engine.h"
+#include "server/store/named_heads.h"
 
 namespace lossd {
 
@@ -35,7 +35,7 @@ class Worker {
   int64_t queued() const { return queued_; }
 
  private:
-  using Task = std::packaged_task<std::shared_ptr<const Marker>()>;
+  using Task = std::packaged_task<std::shared_ptr<const Event>()>;
 
   void Loop();
   Task* Next();

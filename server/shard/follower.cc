@@ -3,10 +3,10 @@
 #include <spdlog/spdlog.h>
 
 #include "kernels/arrays.h"
-#include "kernels/error.h"
+#include "lossd/error.h"
 #include "server/shard/slices.h"
 #include "server/shard/steps.h"
-#include "server/wire/tensors.h"
+#include "wire/tensors.h"
 
 namespace lossd::shard {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/fail.h"
+#include "base/fail.h"
 
 namespace lossd::shard {
 namespace {
@@ -148,16 +148,16 @@ bool Group::All(bool condition) {
 
 void Group::RequireSame(uint64_t digest) { Meet(fmt::format("digest {:x}", digest)); }
 
-std::shared_ptr<const Marker> Group::Start(const char* name, Backend& backend, const Buffer& owner,
-                                           int64_t bytes, const std::function<void()>& call) {
+std::shared_ptr<const Event> Group::Start(const char* name, Backend& backend, const Buffer& owner,
+                                          int64_t bytes, const std::function<void()>& call) {
   OrLose(Watch::kUnknownRank, [&] {
     const std::unique_ptr<Backend> side = OpenBackend(side_);
-    side->After(*backend.Mark());
+    side->WaitFor(*backend.Record());
     in_use_.push_back(owner);
     watch_.SetDeadline(In(options_.timeout_seconds + 1));
     call();
     watch_.SetDeadline(Clock::time_point::max());
-    watch_.Expect(last_ = side->Mark());
+    watch_.Expect(last_ = side->Record());
   });
   const std::lock_guard lock(mutex_);
   ++traffic_[name].calls;
@@ -168,8 +168,8 @@ std::shared_ptr<const Marker> Group::Start(const char* name, Backend& backend, c
 Buffer Group::Gather(Backend& backend, const Buffer& own, int64_t bytes) {
   Buffer all = backend.Allocate(count() * bytes);
   Meet(fmt::format("gather {}", bytes));
-  backend.After(*Start("all_gather", backend, nullptr, count() * bytes,
-                       [&] { collectives_->AllGather(own->data(), all->data(), bytes); }));
+  backend.WaitFor(*Start("all_gather", backend, nullptr, count() * bytes,
+                         [&] { collectives_->AllGather(own->data(), all->data(), bytes); }));
   return all;
 }
 
@@ -179,12 +179,12 @@ void Group::Sum(Backend& backend, const Buffer& owner, std::span<float> numbers)
 }
 
 void Group::Join(Backend& backend) {
-  if (last_) backend.After(*std::exchange(last_, nullptr));
+  if (last_) backend.WaitFor(*std::exchange(last_, nullptr));
   in_use_.clear();
 }
 
-std::shared_ptr<const Marker> Group::Broadcast(Backend& backend, const Buffer& owner,
-                                               std::span<char> bytes) {
+std::shared_ptr<const Event> Group::Broadcast(Backend& backend, const Buffer& owner,
+                                              std::span<char> bytes) {
   return Start("broadcast", backend, owner, bytes.size(),
                [&] { collectives_->Broadcast(bytes.data(), bytes.size()); });
 }

@@ -3,8 +3,8 @@
 
 #include <map>
 
+#include "engine/ranks.h"
 #include "ranks.pb.h"
-#include "server/engine/ranks.h"
 #include "server/shard/collectives.h"
 #include "server/shard/watch.h"
 
@@ -46,15 +46,15 @@ class Group : public Ranks {
 
   // These hold no meeting, so nothing may fail between the last one, or the order, and them. They
   // start behind the backend's work so far, and keep `owner` until Join.
-  std::shared_ptr<const Marker> Broadcast(Backend& backend, const Buffer& owner,
-                                          std::span<char> bytes);
+  std::shared_ptr<const Event> Broadcast(Backend& backend, const Buffer& owner,
+                                         std::span<char> bytes);
   void Send(Backend& backend, const Buffer& owner, std::span<char> bytes, int to);
   void Receive(Backend& backend, const Buffer& owner, std::span<char> bytes, int from);
 
  private:
   talk::Vote Cast(const talk::Vote& own);
-  std::shared_ptr<const Marker> Start(const char* name, Backend& backend, const Buffer& owner,
-                                      int64_t bytes, const std::function<void()>& call);
+  std::shared_ptr<const Event> Start(const char* name, Backend& backend, const Buffer& owner,
+                                     int64_t bytes, const std::function<void()>& call);
   // Any failure of `call` ends the group.
   void OrLose(int rank, const std::function<void()>& call);
 
@@ -63,8 +63,8 @@ class Group : public Ranks {
   const Placement side_;
   Watch watch_;
   std::unique_ptr<Collectives> collectives_;
-  std::shared_ptr<const Marker> last_;  // behind the collectives that have not been joined
-  std::vector<Buffer> in_use_;          // by those
+  std::shared_ptr<const Event> last_;  // behind the collectives that have not been joined
+  std::vector<Buffer> in_use_;         // by those
 
   mutable std::mutex mutex_;
   std::map<std::string, Traffic> traffic_;  // guarded by mutex_

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
+#include "base/fail.h"
 #include "kernels/arrays.h"
-#include "kernels/fail.h"
-#include "server/engine/heads.h"
 #include "server/shard/matrix.h"
 #include "server/shard/slices.h"
 #include "server/shard/steps.h"
-#include "server/wire/tensors.h"
+#include "wire/heads.h"
+#include "wire/tensors.h"
 
 namespace lossd::shard {
 namespace {

@@ -1,8 +1,8 @@
 // Rank 0, as the service sees it.
 #pragma once
 
+#include "lossd/engine.h"
 #include "lossd/v1/service.pb.h"
-#include "server/engine/engine.h"
 #include "server/shard/orders.h"
 
 namespace lossd::shard {

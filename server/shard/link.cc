@@ -10,7 +10,7 @@
 #include <charconv>
 #include <cstring>
 
-#include "kernels/fail.h"
+#include "base/fail.h"
 
 namespace lossd::shard {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "kernels/arrays.h"
-#include "kernels/error.h"
+#include "lossd/error.h"
 #include "server/shard/slices.h"
 
 namespace lossd::shard {

@@ -7,7 +7,7 @@
 #include <array>
 #include <filesystem>
 
-#include "kernels/fail.h"
+#include "base/fail.h"
 #include "server/shard/collectives.h"
 
 namespace lossd::shard {

@@ -5,7 +5,7 @@
 #include <functional>
 #include <string>
 
-#include "kernels/memory.h"
+#include "lossd/memory.h"
 
 namespace lossd::shard {
 

@@ -1,6 +1,6 @@
 #include "server/shard/orders.h"
 
-#include "kernels/error.h"
+#include "lossd/error.h"
 
 namespace lossd::shard {
 

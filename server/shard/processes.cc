@@ -9,7 +9,7 @@
 #include <filesystem>
 #include <thread>
 
-#include "kernels/fail.h"
+#include "base/fail.h"
 
 namespace lossd::shard {
 

@@ -7,8 +7,8 @@
 
 #include <thread>
 
+#include "base/fail.h"
 #include "kernels/backend.h"
-#include "kernels/fail.h"
 #include "ranks.pb.h"
 
 namespace lossd::shard {

@@ -1,7 +1,7 @@
 // Which rows of a head each rank has, and what all ranks do together with such matrices.
 #pragma once
 
-#include "kernels/tensor.h"
+#include "lossd/tensor.h"
 #include "server/shard/group.h"
 
 namespace lossd::shard {

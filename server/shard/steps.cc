@@ -38,12 +38,12 @@ class Arrivals {
     const auto found = pieces_.find(name);
     if (found == pieces_.end() || bytes == 0) return;
     const int64_t needed = std::min(CeilDiv(bytes, kPieceBytes), std::ssize(found->second));
-    backend_.After(*found->second[needed - 1]);
+    backend_.WaitFor(*found->second[needed - 1]);
   }
 
  private:
   Backend& backend_;
-  std::map<std::string, std::vector<std::shared_ptr<const Marker>>> pieces_;
+  std::map<std::string, std::vector<std::shared_ptr<const Event>>> pieces_;
 };
 
 // Distillation compares two models column by column, and the teacher's vocabulary may be padded.

@@ -1,7 +1,7 @@
 // Forward and Backward as every rank runs them, inside Group::Together.
 #pragma once
 
-#include "server/engine/engine.h"
+#include "lossd/engine.h"
 #include "server/shard/group.h"
 
 namespace lossd::shard {

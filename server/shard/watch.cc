@@ -6,7 +6,7 @@
 
 #include <array>
 
-#include "kernels/error.h"
+#include "lossd/error.h"
 
 namespace lossd::shard {
 namespace {
@@ -68,10 +68,10 @@ bool Watch::Healthy(int rank) const {
   return !failure_ || (lost_rank_ != rank && lost_rank_ != kUnknownRank);
 }
 
-void Watch::Expect(std::shared_ptr<const Marker> marker) {
+void Watch::Expect(std::shared_ptr<const Event> event) {
   const std::lock_guard lock(mutex_);
   if (expected_.empty()) first_due_ = In(timeout_seconds_);
-  expected_.push_back(std::move(marker));
+  expected_.push_back(std::move(event));
 }
 
 bool Watch::CollectiveIsLate() {

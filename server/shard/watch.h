@@ -36,7 +36,7 @@ class Watch {
   // A call into NCCL or Gloo must end by then. The maximum says that none is running.
   void SetDeadline(Clock::time_point deadline) { deadline_ = deadline; }
   // A collective that the device has yet to finish.
-  void Expect(std::shared_ptr<const Marker> marker);
+  void Expect(std::shared_ptr<const Event> event);
 
  private:
   void Loop();
@@ -51,11 +51,11 @@ class Watch {
   std::atomic<bool> ended_ = false;
 
   mutable std::mutex mutex_;
-  std::function<void()> listener_;                      // guarded by mutex_
-  std::optional<std::string> failure_;                  // guarded by mutex_
-  int lost_rank_ = kUnknownRank;                        // guarded by mutex_
-  std::deque<std::shared_ptr<const Marker>> expected_;  // guarded by mutex_
-  Clock::time_point first_due_;                         // guarded by mutex_
+  std::function<void()> listener_;                     // guarded by mutex_
+  std::optional<std::string> failure_;                 // guarded by mutex_
+  int lost_rank_ = kUnknownRank;                       // guarded by mutex_
+  std::deque<std::shared_ptr<const Event>> expected_;  // guarded by mutex_
+  Clock::time_point first_due_;                        // guarded by mutex_
   std::thread thread_;
 };
 

@@ -4,7 +4,7 @@
 #include <array>
 #include <optional>
 
-#include "kernels/error.h"
+#include "lossd/error.h"
 
 namespace lossd {
 

@@ -9,7 +9,7 @@
 #include <charconv>
 #include <future>
 
-#include "kernels/fail.h"
+#include "base/fail.h"
 #include "server/telemetry/logging.h"
 
 namespace lossd {

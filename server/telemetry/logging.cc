@@ -9,7 +9,7 @@
 #include <atomic>
 #include <nlohmann/json.hpp>
 
-#include "kernels/fail.h"
+#include "base/fail.h"
 
 namespace lossd {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <spdlog/spdlog.h>
 
-#include "kernels/fail.h"
-#include "server/losses/options.h"
+#include "base/fail.h"
+#include "engine/losses/options.h"
 #include "server/telemetry/logging.h"
 
 namespace lossd {

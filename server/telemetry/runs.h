@@ -8,7 +8,7 @@
 #include <mutex>
 #include <optional>
 
-#include "server/losses/ratios.h"
+#include "engine/losses/ratios.h"
 #include "server/telemetry/families.h"
 
 namespace lossd {

@@ -2,7 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
-#include "kernels/fail.h"
+#include "base/fail.h"
 #include "server/telemetry/calls.h"
 #include "server/telemetry/endpoint.h"
 #include "server/telemetry/gauges.h"

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/error.h"
+#include "lossd/error.h"
 #include "lossd/v1/service.pb.h"
 #include "lossd/v1/telemetry.pb.h"
 

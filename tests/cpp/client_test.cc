@@ -1,11 +1,11 @@
-#include "client/cpp/client.h"
+#include "lossd/client.h"
 
 #include <spdlog/spdlog.h>
 
-#include "client/cpp/calls.h"
 #include "client/cpp/packing.h"
-#include "server/engine/engine.h"
-#include "server/losses/registry.h"
+#include "engine/losses/registry.h"
+#include "lossd/calls.h"
+#include "lossd/engine.h"
 #include "server/rpc/server.h"
 #include "tests/cpp/helpers.h"
 

@@ -1,6 +1,6 @@
-#include "server/engine/engine.h"
+#include "lossd/engine.h"
 
-#include "client/cpp/calls.h"
+#include "lossd/calls.h"
 #include "tests/cpp/helpers.h"
 
 namespace lossd {

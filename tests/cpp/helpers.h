@@ -4,7 +4,7 @@
 #include <gtest/gtest.h>
 
 #include "kernels/arrays.h"
-#include "kernels/error.h"
+#include "lossd/error.h"
 #include "tests/cpp/samples.h"
 
 namespace lossd {

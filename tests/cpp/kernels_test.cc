@@ -1,4 +1,4 @@
-#include "server/engine/heads.h"
+#include "server/store/named_heads.h"
 #include "tests/cpp/helpers.h"
 
 namespace lossd {
@@ -44,7 +44,7 @@ TEST_P(BackendTest, MultipliesInEveryOrientationAndType) {
           want[row * n + col] +=
               2 * x[flip_a ? at * m + row : row * k + at] * y[flip_b ? col * k + at : at * n + col];
         }
-        backend_->Multiply({a.matrix(), flip_a, b.matrix(), flip_b, out.matrix(), 2, true});
+        backend_->RunGemm({MatrixOf(a), flip_a, MatrixOf(b), flip_b, MatrixOf(out), 2, true});
         ASSERT_EQ(Get(out), want) << NameOf(dtype) << ' ' << m << ' ' << n << ' ' << flips;
       }
     }
@@ -56,7 +56,7 @@ TEST_P(BackendTest, SumsRaggedGroupsOfRows) {
   const std::vector<double> values = Get(in);
   std::vector<double> want(3 * 301);
   for (int i = 0; i < 700 * 301; ++i) want[i / 301 / 300 * 301 + i % 301] += values[i];
-  EXPECT_EQ(Get(GroupSums(*backend_, in.matrix(), 300, 3)), want);
+  EXPECT_EQ(Get(GroupSums(*backend_, MatrixOf(in), 300, 3)), want);
 }
 
 TEST_P(BackendTest, ContentIdsIgnoreTheDeviceAndAlignmentButNothingElse) {
@@ -94,9 +94,9 @@ TEST_P(BackendTest, RefiningRestoresTheOddsOfLargeLogits) {
   const DeviceArray targets(*backend_, std::vector<int32_t>{0, 1});
   const DeviceArray<RowStats> stats(*backend_, 2);
   const LogitOptions options{.track_from = 12};
-  backend_->Run(ScoreLogits{products.matrix(), options, targets.data(), stats.data()});
+  backend_->Run(ScoreLogits{MatrixOf(products), options, targets.data(), stats.data()});
   backend_->Run(
-      RefineRows{hidden.matrix(), weight.matrix(), options, targets.data(), stats.data()});
+      RefineRows{MatrixOf(hidden), MatrixOf(weight), options, targets.data(), stats.data()});
   std::vector<RowStats> got(2);
   stats.Download(*backend_, got);
   const double logp = -std::log1p(std::exp(-2));

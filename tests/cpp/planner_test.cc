@@ -1,6 +1,6 @@
-#include "server/engine/planner.h"
+#include "engine/planner/planner.h"
 
-#include "server/engine/size.h"
+#include "base/size.h"
 #include "tests/cpp/helpers.h"
 
 namespace lossd {

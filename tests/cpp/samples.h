@@ -3,8 +3,8 @@
 
 #include <random>
 
-#include "client/cpp/calls.h"
 #include "kernels/arrays.h"
+#include "lossd/calls.h"
 
 namespace lossd {
 

@@ -4,14 +4,14 @@
 
 #include <random>
 
-#include "client/cpp/calls.h"
-#include "client/cpp/client.h"
-#include "client/cpp/gradient_sum.h"
-#include "server/engine/engine.h"
+#include "lossd/calls.h"
+#include "lossd/client.h"
+#include "lossd/engine.h"
+#include "lossd/gradient_sum.h"
 #include "server/rpc/access.h"
 #include "server/rpc/server.h"
-#include "server/wire/incoming.h"
 #include "tests/cpp/helpers.h"
+#include "wire/incoming.h"
 
 namespace lossd {
 namespace {

@@ -2,11 +2,11 @@
 
 #include <spdlog/spdlog.h>
 
-#include "client/cpp/calls.h"
-#include "server/engine/accumulator.h"
+#include "lossd/calls.h"
 #include "server/shard/follower.h"
 #include "server/shard/leader.h"
 #include "server/shard/slices.h"
+#include "server/store/accumulator.h"
 #include "tests/cpp/helpers.h"
 
 namespace lossd::shard {

@@ -2,11 +2,11 @@
 
 #include <future>
 
-#include "server/engine/engine.h"
-#include "server/engine/head_cache.h"
-#include "server/wire/incoming.h"
-#include "server/wire/outgoing.h"
+#include "lossd/engine.h"
+#include "server/store/head_cache.h"
 #include "tests/cpp/helpers.h"
+#include "wire/incoming.h"
+#include "wire/outgoing.h"
 
 namespace lossd {
 namespace {

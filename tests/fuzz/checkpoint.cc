@@ -7,9 +7,9 @@
 #include <fstream>
 #include <sstream>
 
-#include "kernels/error.h"
-#include "server/checkpoint/load.h"
-#include "server/checkpoint/safetensors.h"
+#include "lossd/error.h"
+#include "server/store/checkpoint/load.h"
+#include "server/store/checkpoint/safetensors.h"
 #include "tests/fuzz/require.h"
 
 namespace lossd {

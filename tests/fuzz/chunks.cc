@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "server/wire/incoming.h"
 #include "tests/fuzz/require.h"
+#include "wire/incoming.h"
 
 namespace lossd {
 namespace {

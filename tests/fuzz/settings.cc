@@ -2,9 +2,9 @@
 
 #include <cmath>
 
-#include "kernels/error.h"
+#include "base/size.h"
+#include "lossd/error.h"
 #include "server/cli/config.h"
-#include "server/engine/size.h"
 #include "server/rpc/access.h"
 #include "tests/fuzz/require.h"
 

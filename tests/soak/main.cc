@@ -11,7 +11,7 @@
 #include <csignal>
 #include <thread>
 
-#include "kernels/fail.h"
+#include "base/fail.h"
 #include "server/cli/commands.h"
 #include "server/rpc/server.h"
 #include "tests/soak/trainer.h"

@@ -8,8 +8,8 @@
 #include <filesystem>
 #include <thread>
 
-#include "client/cpp/gradient_sum.h"
 #include "kernels/arrays.h"
+#include "lossd/gradient_sum.h"
 
 namespace lossd::soak {
 namespace {

@@ -5,7 +5,7 @@
 #include <chrono>
 #include <random>
 
-#include "kernels/error.h"
+#include "lossd/error.h"
 #include "tests/soak/menu.h"
 
 namespace lossd::soak {

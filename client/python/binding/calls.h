@@ -7,7 +7,7 @@
 #include "client/python/binding/interrupts.h"
 #include "client/python/binding/messages.h"
 #include "client/python/binding/tensors.h"
-#include "server/engine/executor.h"
+#include "lossd/executor.h"
 
 namespace lossd::python {
 

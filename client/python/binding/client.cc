@@ -1,6 +1,6 @@
 // The part of lossd._core that talks to a server.
 
-#include "client/cpp/client.h"
+#include "lossd/client.h"
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -8,8 +8,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "client/cpp/gradient_sum.h"
 #include "client/python/binding/calls.h"
+#include "lossd/gradient_sum.h"
 
 namespace lossd::python {
 namespace {

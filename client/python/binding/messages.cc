@@ -3,8 +3,8 @@
 #include <fmt/format.h>
 #include <nanobind/stl/string.h>
 
-#include "kernels/fail.h"
-#include "server/losses/options.h"
+#include "base/fail.h"
+#include "engine/losses/options.h"
 
 namespace lossd::python {
 namespace {

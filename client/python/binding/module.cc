@@ -6,11 +6,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/size.h"
 #include "client/python/binding/calls.h"
-#include "kernels/error.h"
-#include "server/engine/engine.h"
-#include "server/engine/size.h"
-#include "server/losses/registry.h"
+#include "engine/losses/registry.h"
+#include "lossd/engine.h"
+#include "lossd/error.h"
 
 namespace lossd::python {
 namespace {

@@ -6,9 +6,9 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "client/cpp/client.h"
-#include "kernels/fail.h"
-#include "server/engine/size.h"
+#include "base/fail.h"
+#include "base/size.h"
+#include "lossd/client.h"
 
 namespace lossd::python {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include "kernels/tensor.h"
+#include "lossd/tensor.h"
 
 namespace lossd::python {
 

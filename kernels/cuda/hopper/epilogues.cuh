@@ -1,4 +1,4 @@
-// What the fused product does with each tile. See product.cuh for the calls.
+// What the fused product does with each tile. See gemm.cuh for the calls.
 #pragma once
 
 #include "kernels/cuda/hopper/fragment.cuh"

@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "kernels/arrays.h"
+#include "kernels/communicator.h"
 #include "kernels/cuda/hopper/epilogues.cuh"
-#include "kernels/cuda/hopper/product.cuh"
+#include "kernels/cuda/hopper/gemm.cuh"
 #include "kernels/cuda/hopper/shifts.cuh"
-#include "kernels/peers.h"
 
 namespace lossd::cuda::hopper {
 namespace {
@@ -75,7 +75,8 @@ class HopperKernels : public FusedKernels {
   }
 
   void Score(const Matrix& hidden, const Matrix& weight, const LogitOptions& options,
-             const int32_t* targets, RowStats* stats, const Matrix& kept, Peers* peers) override {
+             const int32_t* targets, RowStats* stats, const Matrix& kept,
+             Communicator* peers) override {
     Schedule schedule = ScheduleOf(hidden, weight, kMaxRuns);
     const Maps maps = MapsOf(hidden, weight, kept);
     const int rows = hidden.rows;
@@ -138,13 +139,13 @@ class HopperKernels : public FusedKernels {
       backend_.Zero(counter_.data(), sizeof(uint32_t));
     }
     schedule.counter = counter_.data();
-    Check(cudaFuncSetAttribute(FusedProduct<Epilogue>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+    Check(cudaFuncSetAttribute(FusedGemm<Epilogue>, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                sizeof(Shared)),
           "reserving shared memory");
     const int clusters = std::min(backend_.gpu().properties.multiProcessorCount / kCluster,
                                   schedule.bands * schedule.runs);
-    FusedProduct<<<clusters * kCluster, kThreads, sizeof(Shared), backend_.stream()>>>(
-        maps, schedule, epilogue);
+    FusedGemm<<<clusters * kCluster, kThreads, sizeof(Shared), backend_.stream()>>>(maps, schedule,
+                                                                                    epilogue);
     Check(cudaGetLastError(), "launching the fused product");
   }
 

@@ -6,7 +6,7 @@
 
 #include <cute/arch/cluster_sm90.hpp>
 
-#include "kernels/portable.h"
+#include "base/portable.h"
 
 namespace lossd::cuda::hopper {
 

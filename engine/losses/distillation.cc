@@ -1,0 +1,121 @@
+// Losses that compare a student's whole rows with a teacher's. kernels/rows/distil.h has the sums.
+
+#include <fmt/core.h>
+
+#include "engine/losses/options.h"
+#include "engine/losses/registry.h"
+
+namespace lossd {
+namespace {
+
+// A loss that is a fixed multiple of each row's value.
+class RowValueLoss : public Loss {
+ public:
+  void Differentiate(const std::string& /*output*/, RowRange rows, const Scores& /*scores*/,
+                     std::span<RowGrad> grads) const override {
+    const float share = task_.reduced() ? 1 / AtLeastOne(task_.rows()) : 1;
+    for (int64_t row = rows.begin; row < rows.end; ++row) grads[row].value = share;
+  }
+
+ protected:
+  explicit RowValueLoss(double beta) {
+    task_.kind = Task::Kind::kDistil;
+    task_.distillation.beta = beta;
+  }
+
+  double Mean(const Scores& scores, float DistilStats::*field) const {
+    return SumOverRows([&](int64_t row) { return scores.distil[row].*field; }) /
+           AtLeastOne(task_.rows());
+  }
+};
+
+// A soft loss against the teacher plus a hard one against the labels.
+class Distil : public RowValueLoss {
+ public:
+  static void Check(const v1::DistillationOptions& options, Warnings& /*warnings*/, bool cosine) {
+    TransformOf(options);
+    if (!cosine) RequireFraction("beta", options.beta());
+  }
+
+  Distil(const v1::DistillationOptions& options, Inputs& inputs, bool cosine)
+      : RowValueLoss(options.beta()) {
+    const Transform transform = TransformOf(options);
+    inputs.ReadModel(task_, {"student_input", "student_weight", "student_bias"}, 2, transform);
+    inputs.ReadOther(task_, {"teacher_input", "teacher_weight", "teacher_bias"}, transform, true);
+    if (task_.other->vocab > task_.model.vocab) {
+      inputs.Warn(fmt::format(
+          "teacher_weight: has {} rows to the student's {}, whose logits are padded with zeros",
+          task_.other->vocab, task_.model.vocab));
+    }
+    AddLabelledRows(task_, inputs, "true_labels", options.ignore_index());
+    task_.distillation.cosine = cosine;
+    task_.distillation.soft_weight = options.weight_soft_loss();
+    task_.distillation.hard_weight = options.weight_hard_loss();
+    task_.distillation.hard = true;
+  }
+
+  TensorMap Outputs(const Scores& scores) const override {
+    const double soft = Mean(scores, &DistilStats::soft);
+    const double hard = Mean(scores, &DistilStats::hard);
+    const Distillation& weights = task_.distillation;
+    // With no weight, labels that the bias bans must not turn the loss into NaN.
+    const double weighted_hard = weights.hard_weight == 0 ? 0 : weights.hard_weight * hard;
+    return {{"loss", Scalar(weights.soft_weight * soft + weighted_hard)},
+            {"soft_loss", Scalar(soft)},
+            {"hard_loss", Scalar(hard)}};
+  }
+};
+
+// The soft loss alone.
+class LinearJsd : public RowValueLoss {
+ public:
+  static void Check(const v1::LinearJsdOptions& options, Warnings& /*warnings*/) {
+    TransformOf(options);
+    RequireFraction("jsd_beta", options.jsd_beta());
+  }
+
+  LinearJsd(const v1::LinearJsdOptions& options, Inputs& inputs)
+      : RowValueLoss(options.jsd_beta()) {
+    const Transform transform = TransformOf(options);
+    inputs.ReadModel(task_, {"student_input", "student_weight", ""}, 2, transform);
+    inputs.ReadOther(task_, {"teacher_input", "teacher_weight", ""}, transform);
+    AddRowsMaskedByLabels(task_, inputs, "shift_labels", options.ignore_index());
+  }
+
+  TensorMap Outputs(const Scores& scores) const override {
+    return {{"loss", Scalar(Mean(scores, &DistilStats::soft))}};
+  }
+};
+
+// The soft loss per token, with the reduction left to the trainer.
+class Divergence : public RowValueLoss {
+ public:
+  static void Check(const v1::DivergenceOptions& options, Warnings& /*warnings*/) {
+    TransformOf(options, "student_");
+    TransformOf(options, "teacher_");
+    RequireFraction("beta", options.beta());
+  }
+
+  Divergence(const v1::DivergenceOptions& options, Inputs& inputs) : RowValueLoss(options.beta()) {
+    inputs.ReadModel(task_, {"student_hidden", "student_weight", "student_bias"}, 0,
+                     TransformOf(options, "student_"));
+    inputs.ReadOther(task_, {"teacher_hidden", "teacher_weight", "teacher_bias"},
+                     TransformOf(options, "teacher_"));
+    AddUnmaskedRows(task_, inputs, "mask", "");
+    task_.differentiable = {{"divergence", task_.shape}};
+  }
+
+  TensorMap Outputs(const Scores& scores) const override {
+    return {{"divergence", PerPosition([&](int64_t row) { return scores.distil[row].soft; })},
+            {"entropy", PerPosition([&](int64_t row) { return scores.distil[row].entropy; })}};
+  }
+};
+
+}  // namespace
+
+const LossKind kinds::kDistilJsd = KindOf<Distil, &v1::Loss::distil_jsd, false>();
+const LossKind kinds::kDistilCosine = KindOf<Distil, &v1::Loss::distil_cosine, true>();
+const LossKind kinds::kLinearJsd = KindOf<LinearJsd, &v1::Loss::linear_jsd>();
+const LossKind kinds::kDivergence = KindOf<Divergence, &v1::Loss::divergence>();
+
+}  // namespace lossd

@@ -1,0 +1,251 @@
+#include "engine/losses/inputs.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "engine/losses/options.h"
+#include "kernels/arrays.h"
+
+namespace lossd {
+namespace {
+
+// Kernels index positions and columns with 32 bits, and step a little past the end.
+constexpr int64_t kLargestSize = INT32_MAX - (1 << 20);
+
+Shape Leading(const Shape& shape) { return {shape.begin(), shape.end() - 1}; }
+
+std::string Index(const Shape& shape, int64_t position) {
+  Shape index(shape.size());
+  for (size_t axis = shape.size(); axis-- > 0; position /= shape[axis]) {
+    index[axis] = position % shape[axis];
+  }
+  return Describe(index);
+}
+
+void Reserve(Task& task) {
+  task.positions.reserve(Elements(task.shape));
+  task.targets.reserve(Elements(task.shape));
+}
+
+void AddRowWithoutTarget(Task& task, int64_t position) {
+  task.positions.push_back(position);
+  task.targets.push_back(0);
+}
+
+}  // namespace
+
+const Tensor& Inputs::Require(const std::string& name) {
+  const auto found = tensors_.find(name);
+  if (found == tensors_.end()) Refuse("{}: got nothing, want a tensor with these options", name);
+  const Device device = found->second.device;
+  if (!device.is_cpu() && device != backend_.device()) {
+    Refuse("{}: got a tensor on {}, want {}", name, device.name(), backend_.device().name());
+  }
+  read_.insert(name);
+  return found->second;
+}
+
+const Tensor& Inputs::Get(const std::string& name, const std::vector<Shape>& shapes) {
+  const Tensor& tensor = Require(name);
+  if (std::find(shapes.begin(), shapes.end(), tensor.shape) == shapes.end()) {
+    std::vector<std::string> wanted(shapes.size());
+    std::transform(shapes.begin(), shapes.end(), wanted.begin(), Describe);
+    Refuse("{}.shape: got {}, want {}", name, Describe(tensor.shape), fmt::join(wanted, " or "));
+  }
+  if (tensor.packed_rows) Refuse("{}.packed_rows: got a value, want none", name);
+  return tensor;
+}
+
+Tensor Inputs::Fetch(const std::string& name, const std::vector<Shape>& shapes) {
+  const Tensor& tensor = Get(name, shapes);
+  if (await_) await_(name, tensor.bytes());
+  return OnHost(backend_, tensor);
+}
+
+std::vector<double> Inputs::Numbers(const std::string& name, const std::vector<Shape>& shapes) {
+  return Convert<double>(Fetch(name, shapes));
+}
+
+std::vector<int64_t> Inputs::Integers(const std::string& name, const Shape& shape) {
+  const Tensor tensor = Fetch(name, {shape});
+  if (IsFloat(tensor.dtype) || tensor.dtype == DType::kBool) {
+    Refuse("{}.dtype: got {}, want an integer type", name, NameOf(tensor.dtype));
+  }
+  return Convert<int64_t>(tensor);
+}
+
+Broadcast Inputs::Spread(const std::string& name, const Shape& positions,
+                         const std::vector<Shape>& shapes) {
+  std::vector<double> values = Numbers(name, shapes);
+  const int64_t each = values.empty() ? 1 : Elements(positions) / std::ssize(values);
+  return {std::move(values), std::max<int64_t>(each, 1)};
+}
+
+const Tensor& Inputs::RequireMatrix(const std::string& name, int rank) {
+  const Tensor& tensor = Require(name);
+  if (rank == 0 ? tensor.shape.empty() : std::ssize(tensor.shape) != rank) {
+    Refuse("{}.shape: got {}, want {} dimensions", name, Describe(tensor.shape),
+           rank == 0 ? "one or more" : std::to_string(rank));
+  }
+  if (!IsCompute(tensor.dtype)) {
+    Refuse("{}.dtype: got {}, want float32, float16 or bfloat16", name, NameOf(tensor.dtype));
+  }
+  const Shape rows = Leading(tensor.shape);
+  const auto too_large = [](int64_t size) { return size > kLargestSize; };
+  if (too_large(Elements(rows)) ||
+      std::any_of(tensor.shape.begin(), tensor.shape.end(), too_large)) {
+    Refuse("{}.shape: got {}, want at most {} rows and columns", name, Describe(tensor.shape),
+           kLargestSize);
+  }
+  return tensor;
+}
+
+Model Inputs::ReadHead(const ModelNames& names, const Tensor& hidden, Transform transform) {
+  const Tensor& weight = Require(names.weight);
+  if (weight.shape.size() != 2 || Elements(weight.shape) == 0) {
+    Refuse(
+        "{}.shape: got {}, want the whole [V, H] head; gather a ZeRO-3 placeholder or an FSDP "
+        "shard first",
+        names.weight, Describe(weight.shape));
+  }
+  RequireMatrix(names.weight, 2);
+  Get(names.weight, {{weight.shape[0], hidden.cols()}});
+  if (weight.dtype != hidden.dtype) {
+    Refuse("{}.dtype: got {}, want {} as in {}", names.weight, NameOf(weight.dtype),
+           NameOf(hidden.dtype), names.hidden);
+  }
+  const bool biased = Has(names.bias);
+  if (biased && weight.head && weight.head->bias) {
+    Refuse("{}: got a tensor, want none, as head '{}' has its own", names.bias, weight.head->name);
+  }
+  if (biased) {
+    Get(names.bias, {{weight.shape[0]}});
+    RequireMatrix(names.bias, 1);
+  }
+  return {names.hidden, names.weight, biased ? names.bias : "", weight.shape[0], transform};
+}
+
+void Inputs::ReadModel(Task& task, const ModelNames& names, int rank, Transform transform) {
+  const Tensor& hidden = RequireMatrix(names.hidden, rank);
+  task.shape = Leading(hidden.shape);
+  task.model = ReadHead(names, hidden, transform);
+  task_ = &task;
+  Reserve(task);
+}
+
+void Inputs::ReadOther(Task& task, const ModelNames& names, Transform transform,
+                       bool may_be_wider) {
+  const Tensor& hidden = RequireMatrix(names.hidden, std::ssize(task.shape) + 1);
+  if (Leading(hidden.shape) != task.shape) {
+    Refuse("{}.shape: got {}, want the positions of {}, {}", names.hidden, Describe(hidden.shape),
+           task.model.hidden, Describe(task.shape));
+  }
+  const Model other = ReadHead(names, hidden, transform);
+  if (other.vocab < task.model.vocab || (other.vocab > task.model.vocab && !may_be_wider)) {
+    Refuse("{}.shape[0]: got {}, want {}{} as in {}", names.weight, other.vocab,
+           may_be_wider ? "at least " : "", task.model.vocab, task.model.weight);
+  }
+  task.other = other;
+}
+
+void Inputs::ReadMatrices(Task& task, const std::string& first, const std::string& second) {
+  const Shape shape = RequireMatrix(first, 2).shape;
+  if (shape[1] == 0) Refuse("{}.shape: got {}, want at least one column", first, Describe(shape));
+  Get(first, {shape});
+  task.shape = {shape[0]};
+  task.model = {.hidden = first, .vocab = shape[1]};
+  if (second.empty()) return;
+  Get(second, {shape});
+  RequireMatrix(second, 2);
+  task.other = Model{.hidden = second, .vocab = shape[1]};
+}
+
+void Inputs::ReadSequenceSums(Task& task) {
+  task.logit_sums = true;
+  const Tensor& hidden = Require(task.model.hidden);
+  if (!hidden.packed_rows) return;
+  const DType dtype = Get(task.model.sums(), {{task.shape[0], hidden.cols()}}).dtype;
+  if (dtype != DType::kF32)
+    Refuse("{}.dtype: got {}, want float32", task.model.sums(), NameOf(dtype));
+}
+
+void Inputs::Skip(const std::vector<std::string>& names, const std::string& reason) {
+  std::vector<std::string> present;
+  std::copy_if(names.begin(), names.end(), std::back_inserter(present),
+               [this](const std::string& name) { return Has(name); });
+  skipped_.insert(names.begin(), names.end());
+  if (!present.empty() && !reason.empty()) {
+    Warn(fmt::format("{}: unread, because {}", fmt::join(present, ", "), reason));
+  }
+}
+
+void Inputs::ApplyHeads(const google::protobuf::Message& options) {
+  if (task_ == nullptr) return;
+  for (Model* model : {&task_->model, task_->other ? &*task_->other : nullptr}) {
+    const NamedHead* head = model != nullptr ? tensors_.at(model->weight).head.get() : nullptr;
+    if (head == nullptr || (head->logit_scale == 1 && head->softcap == 0)) continue;
+    const std::string prefix = model->weight.substr(0, model->weight.find('_') + 1);
+    model->transform = TransformOf(options, prefix, *head);
+    if (model != &task_->model) continue;
+    if (task_->kind == Task::Kind::kDistil && task_->distillation.hard) {
+      Refuse("{}: got head '{}', want one without a logit scale or softcap; `divergence` takes any",
+             model->weight, head->name);
+    }
+    if (task_->logit_sums) {
+      Warn(fmt::format("{}: the logits in the metrics lack the scale and softcap of head '{}'",
+                       model->weight, head->name));
+    }
+  }
+}
+
+void Inputs::RefuseUnknown() const {
+  for (const auto& [name, tensor] : tensors_) {
+    if (!read_.contains(name) && !skipped_.contains(name))
+      Refuse("inputs: got '{}', which this loss does not take", name);
+  }
+}
+
+void AddRow(Task& task, int64_t position, int64_t target, const std::string& name) {
+  if (target < 0 || target >= task.model.vocab) {
+    Refuse("{}{}: got {}, want a token id in [0, {})", name, Index(task.shape, position), target,
+           task.model.vocab);
+  }
+  task.positions.push_back(position);
+  task.targets.push_back(target);
+}
+
+void AddLabelledRows(Task& task, Inputs& inputs, const std::string& labels, int64_t ignore_index) {
+  const std::vector<int64_t> targets = inputs.Integers(labels, task.shape);
+  for (int64_t at = 0; at < std::ssize(targets); ++at) {
+    if (targets[at] != ignore_index) AddRow(task, at, targets[at], labels);
+  }
+}
+
+void AddUnmaskedRows(Task& task, Inputs& inputs, const std::string& mask, const std::string& ids) {
+  const auto targets = ids.empty() ? std::vector<int64_t>() : inputs.Integers(ids, task.shape);
+  const Broadcast live =
+      inputs.Has(mask) ? inputs.Spread(mask, task.shape, {task.shape}) : Broadcast(1);
+  const int64_t count = Elements(task.shape);
+  for (int32_t at = 0; at < count; ++at) {
+    if (live[at] == 0) continue;
+    if (ids.empty()) {
+      AddRowWithoutTarget(task, at);
+    } else {
+      AddRow(task, at, targets[at], ids);
+    }
+  }
+}
+
+void AddRowsMaskedByLabels(Task& task, Inputs& inputs, const std::string& labels,
+                           int64_t ignore_index) {
+  const bool masked = inputs.Has(labels);
+  const auto values = masked ? inputs.Integers(labels, task.shape) : std::vector<int64_t>();
+  const int64_t count = Elements(task.shape);
+  for (int64_t at = 0; at < count; ++at) {
+    if (!masked || values[at] != ignore_index) AddRowWithoutTarget(task, at);
+  }
+}
+
+}  // namespace lossd

@@ -1,0 +1,110 @@
+// Checked access to a request's tensors. Every refusal names the input.
+#pragma once
+
+#include <functional>
+#include <set>
+
+#include "engine/losses/loss.h"
+#include "kernels/backend.h"
+
+namespace google::protobuf {
+class Message;
+}
+
+namespace lossd {
+
+using Warnings = std::vector<std::string>;
+
+// For inputs that are still arriving: returns once the first `bytes` of one are in place.
+using Await = std::function<void(const std::string& input, int64_t bytes)>;
+
+// Numbers given per position, per sequence or once, read by position.
+class Broadcast {
+ public:
+  explicit Broadcast(double value = 0) : values_{value} {}
+  Broadcast(std::vector<double> values, int64_t positions_each)
+      : values_(std::move(values)), positions_each_(positions_each) {}
+
+  double operator[](int32_t position) const {
+    return values_[positions_each_ == 1 ? position : position / positions_each_];
+  }
+  bool per_position() const { return positions_each_ == 1; }
+
+ private:
+  std::vector<double> values_;
+  int32_t positions_each_ = INT32_MAX;
+};
+
+struct ModelNames {
+  std::string hidden;
+  std::string weight;
+  std::string bias;
+};
+
+class Inputs {
+ public:
+  // Tensors are on the host or on the backend's device.
+  Inputs(const TensorMap& tensors, Backend& backend, Warnings& warnings, Await await)
+      : tensors_(tensors), backend_(backend), warnings_(warnings), await_(std::move(await)) {}
+
+  // The empty name stands for an input that the loss does not take.
+  bool Has(const std::string& name) const { return !name.empty() && tensors_.contains(name); }
+
+  // Each of these refuses a missing input, or one whose shape is not among `shapes`.
+  const Tensor& Get(const std::string& name, const std::vector<Shape>& shapes);
+  std::vector<double> Numbers(const std::string& name, const std::vector<Shape>& shapes);
+  std::vector<int64_t> Integers(const std::string& name, const Shape& shape);
+  // `shapes` are leading parts of `positions`, perhaps followed by ones.
+  Broadcast Spread(const std::string& name, const Shape& positions,
+                   const std::vector<Shape>& shapes);
+
+  // Sets task.model and task.shape. `rank` is that of the hidden states, or 0 for any.
+  void ReadModel(Task& task, const ModelNames& names, int rank, Transform transform = {});
+  // Sets task.other, for the same positions and, unless it may be wider, the same vocabulary.
+  void ReadOther(Task& task, const ModelNames& names, Transform transform = {},
+                 bool may_be_wider = false);
+  // For a loss on given [N, V] matrices: sets task.model, task.shape and perhaps task.other.
+  void ReadMatrices(Task& task, const std::string& first, const std::string& second = "");
+  // Sets Task::logit_sums. Packed hidden states must then come with their sequences' sums.
+  void ReadSequenceSums(Task& task);
+
+  // Marks inputs as known but unread, with a warning if `reason` is given and any is present.
+  void Skip(const std::vector<std::string>& names, const std::string& reason = "");
+  void Warn(std::string warning) { warnings_.push_back(std::move(warning)); }
+
+  // Once the loss is made: gives each model the scale and softcap of its named head.
+  void ApplyHeads(const google::protobuf::Message& options);
+  // Refuses any input that was neither read nor skipped.
+  void RefuseUnknown() const;
+  const std::set<std::string>& skipped() const { return skipped_; }
+
+ private:
+  const Tensor& Require(const std::string& name);
+  const Tensor& RequireMatrix(const std::string& name, int rank);
+  Model ReadHead(const ModelNames& names, const Tensor& hidden, Transform transform);
+  Tensor Fetch(const std::string& name, const std::vector<Shape>& shapes);
+
+  const TensorMap& tensors_;
+  Backend& backend_;
+  Warnings& warnings_;
+  Await await_;
+  Task* task_ = nullptr;  // as given to ReadModel
+  std::set<std::string> read_;
+  std::set<std::string> skipped_;
+};
+
+// Appends a row whose target comes from the input `name`. Refuses an id outside the vocabulary.
+void AddRow(Task& task, int64_t position, int64_t target, const std::string& name);
+
+// One row for each position whose label is not `ignore_index`.
+void AddLabelledRows(Task& task, Inputs& inputs, const std::string& labels, int64_t ignore_index);
+
+// One row for each position whose `mask` is not 0, or for all if there is no mask. Targets come
+// from `ids`, if it is named.
+void AddUnmaskedRows(Task& task, Inputs& inputs, const std::string& mask, const std::string& ids);
+
+// As AddLabelledRows, but the labels only mask and may be missing.
+void AddRowsMaskedByLabels(Task& task, Inputs& inputs, const std::string& labels,
+                           int64_t ignore_index);
+
+}  // namespace lossd

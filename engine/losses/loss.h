@@ -1,0 +1,144 @@
+// A loss is a formula over per-row statistics, in double precision on the host.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "kernels/rows/distil.h"
+#include "kernels/rows/pairwise.h"
+#include "lossd/tensor.h"
+
+namespace lossd {
+
+namespace v1 {
+class Training;
+}
+
+// Hidden states and a head, by the names of their inputs. A loss on given matrices has no head.
+struct Model {
+  std::string hidden;
+  std::string weight = {};
+  std::string bias = {};  // empty if there is none
+  int64_t vocab = 0;
+  Transform transform = {};
+
+  // The input that goes with packed hidden states when Task::logit_sums is set.
+  std::string sums() const { return hidden + "_sums"; }
+};
+
+// What the engine must compute for a loss.
+struct Task {
+  enum class Kind {
+    kSoftmax,   // RowStats of `model`, and logp of the reference `other` if there is one
+    kDistil,    // DistilStats of `model` against the teacher `other`
+    kLogits,    // RowStats of the logits `model.hidden`
+    kPairwise,  // row sums of the terms of `model.hidden` and `other->hidden`
+  };
+  Kind kind = Kind::kSoftmax;
+  Model model;
+  std::optional<Model> other;
+
+  // The hidden states' shape without its last dimension. A position is a flat index into it.
+  Shape shape;
+  // One entry for each row to score. A position with two targets has two rows, side by side.
+  std::vector<int32_t> positions;
+  std::vector<int32_t> targets;
+  // Where each group of rows ends whose row gradients depend on each other. Empty if none do.
+  std::vector<int64_t> group_ends;
+
+  // The outputs that have a gradient, with their shapes.
+  std::map<std::string, Shape> differentiable = {{"loss", {}}};
+
+  std::string logp_output = {};  // set if the only output is each position's logp, or 0
+  bool all_stats = false;        // Scores::stats is read
+  bool extras = false;           // RowStats::argmax() and logit_sum are read
+  bool smooths = false;          // RowGrad::logit_sum is used
+  bool logit_sums = false;       // Scores::product_sums and bias_sum are read
+  std::vector<float> class_weights;
+  Distillation distillation;
+  Pairwise pairwise{};
+
+  int64_t rows() const { return static_cast<int64_t>(positions.size()); }
+  bool reduced() const {
+    return differentiable.contains("loss") && differentiable.at("loss").empty();
+  }
+  std::vector<const Model*> models() const {
+    return other ? std::vector{&model, &*other} : std::vector{&model};
+  }
+  // In ascending order, each once.
+  std::vector<int32_t> LivePositions() const;
+};
+
+// What the engine found, by row.
+struct Scores {
+  std::vector<float> logp;
+  std::vector<float> reference_logp;
+  std::vector<RowStats> stats;  // for a formula, only with Task::all_stats
+  std::vector<DistilStats> distil;
+  std::vector<float> sums;
+
+  // With Task::logit_sums: each sequence's sum of its T * V products, masked positions included,
+  // and the sum of the bias.
+  std::vector<float> product_sums;
+  float bias_sum = 0;
+};
+
+struct RowRange {
+  int64_t begin;
+  int64_t end;
+  int64_t size() const { return end - begin; }
+};
+
+class Loss {
+ public:
+  virtual ~Loss() = default;
+
+  const Task& task() const { return task_; }
+
+  virtual TensorMap Outputs(const Scores& scores) const = 0;
+
+  // Sets row gradients[row], which starts as zeros, to the derivative of `output` for each row in
+  // `rows`: of the scalar, or of the element at the row's position. `rows` holds whole groups, and
+  // only their scores are ready. For kLogits and kPairwise no score is.
+  virtual void Differentiate(const std::string& output, RowRange rows, const Scores& scores,
+                             std::span<RowGrad> grads) const = 0;
+
+  // The step as a run's dashboards see it, once all scores are ready. By default: the tokens, the
+  // output `loss` and the entropy. A loss that the trainer finishes gives no tokens and no means,
+  // because the trainer reports them and the step must count once.
+  virtual v1::Training Observe(const Scores& scores) const;
+
+ protected:
+  // The default, with `loss` in place of the output. A sum is given as its mean, so that steps of
+  // any size can be averaged.
+  v1::Training ObserveWith(double loss, const Scores& scores) const;
+
+  // A tensor shaped like the positions: value(row) at each row's position, `fill` elsewhere.
+  // T is the stored form of `dtype`.
+  template <class T = float, class Value>
+  Tensor PerPosition(Value value, DType dtype = DType::kF32, T fill = 0) const {
+    Tensor tensor = HostTensor(dtype, task_.shape);
+    const std::span<T> values = tensor.values<T>();
+    if (fill != 0) std::fill(values.begin(), values.end(), fill);
+    for (int64_t row = 0; row < task_.rows(); ++row) values[task_.positions[row]] = value(row);
+    return tensor;
+  }
+
+  template <class Value>
+  double SumOverRows(Value value) const {
+    double sum = 0;
+    for (int64_t row = 0; row < task_.rows(); ++row) sum += value(row);
+    return sum;
+  }
+
+  Task task_;
+};
+
+// A count used as a divisor.
+inline double AtLeastOne(double count) { return count < 1 ? 1 : count; }
+
+}  // namespace lossd

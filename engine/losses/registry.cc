@@ -1,0 +1,90 @@
+#include "engine/losses/registry.h"
+
+#include "base/fail.h"
+#include "engine/losses/options.h"
+
+namespace lossd {
+namespace {
+
+const LossKind& Find(const v1::Loss& options) {
+  static const std::map<v1::Loss::KindCase, const LossKind*> table = {
+      {v1::Loss::kLogprobs, &kinds::kLogprobs},
+      {v1::Loss::kGrpo, &kinds::kGrpo},
+      {v1::Loss::kDpo, &kinds::kDpo},
+      {v1::Loss::kCpo, &kinds::kCpo},
+      {v1::Loss::kSimpo, &kinds::kSimpo},
+      {v1::Loss::kOrpo, &kinds::kOrpo},
+      {v1::Loss::kKto, &kinds::kKto},
+      {v1::Loss::kLinearCrossEntropy, &kinds::kLinearCrossEntropy},
+      {v1::Loss::kDistilJsd, &kinds::kDistilJsd},
+      {v1::Loss::kDistilCosine, &kinds::kDistilCosine},
+      {v1::Loss::kLinearJsd, &kinds::kLinearJsd},
+      {v1::Loss::kDivergence, &kinds::kDivergence},
+      {v1::Loss::kCrossEntropy, &kinds::kCrossEntropy},
+      {v1::Loss::kKlDiv, &kinds::kKlDiv},
+      {v1::Loss::kJsd, &kinds::kJsd},
+      {v1::Loss::kTvd, &kinds::kTvd},
+  };
+  const auto found = table.find(options.kind_case());
+  if (found == table.end()) Refuse("loss: got nothing, want one kind of loss, such as grpo");
+  return *found->second;
+}
+
+const google::protobuf::FieldDescriptor* FieldOf(const v1::Loss& options) {
+  return v1::Loss::descriptor()->FindFieldByNumber(options.kind_case());
+}
+
+const google::protobuf::Message& OptionsOf(const v1::Loss& options) {
+  return v1::Loss::GetReflection()->GetMessage(options, FieldOf(options));
+}
+
+void RefuseMisplacedHeads(const TensorMap& tensors) {
+  for (const auto& [name, tensor] : tensors) {
+    if (IsHeadInput(name, tensor.shape)) continue;
+    if (tensor.head) Refuse("{}: got head '{}', want a tensor", name, tensor.head->name);
+    if (tensor.slice) Refuse("{}: got a stored head, which is sharded, want a tensor", name);
+  }
+}
+
+// Packed hidden states must hold exactly the live rows.
+void CheckPacking(const Task& task, const TensorMap& tensors) {
+  for (const Model* model : task.models()) {
+    const std::string& name = model->hidden;
+    const Tensor& tensor = tensors.at(name);
+    if (!tensor.packed_rows) continue;
+    if (const int64_t live = std::ssize(task.LivePositions()); *tensor.packed_rows != live) {
+      Refuse("{}.packed_rows: got {}, want the {} live positions", name, *tensor.packed_rows, live);
+    }
+  }
+}
+
+}  // namespace
+
+std::string NameOf(const v1::Loss& options) {
+  return FieldOf(options) != nullptr ? FieldOf(options)->name() : "";
+}
+
+bool IsHeadInput(const std::string& name, const Shape& shape) {
+  return name.ends_with("weight") && shape.size() == 2;
+}
+
+Warnings CheckOptions(const v1::Loss& options) {
+  RefuseMalformed(options);
+  Warnings warnings;
+  Find(options).check(options, warnings);
+  return warnings;
+}
+
+CheckedLoss MakeLoss(const v1::Loss& options, const TensorMap& tensors, Backend& backend,
+                     const Await& await) {
+  Warnings warnings = CheckOptions(options);
+  RefuseMisplacedHeads(tensors);
+  Inputs inputs(tensors, backend, warnings, await);
+  std::unique_ptr<Loss> loss = Find(options).make(options, inputs);
+  inputs.ApplyHeads(OptionsOf(options));
+  inputs.RefuseUnknown();
+  CheckPacking(loss->task(), tensors);
+  return {std::move(loss), std::move(warnings), inputs.skipped()};
+}
+
+}  // namespace lossd

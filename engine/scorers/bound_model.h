@@ -1,0 +1,88 @@
+// A Model joined to one call's tensors.
+#pragma once
+
+#include "engine/losses/loss.h"
+#include "engine/ranks.h"
+#include "kernels/arrays.h"
+#include "lossd/executor.h"
+
+namespace lossd {
+
+// Chosen rows of a matrix, read in blocks. Consecutive ones are used where they lie.
+class RowView {
+ public:
+  // Returns once so many of the source's first rows are in place. Null if all are.
+  using AwaitRows = std::function<void(int64_t)>;
+
+  RowView(Backend& backend, const Matrix& source, const std::vector<int32_t>& rows,
+          AwaitRows await);
+
+  bool in_place() const { return index_.data() == nullptr; }
+  // For CombineRows: the chosen rows from `first` on.
+  Term From(int64_t first) const;
+  // Valid until the next call.
+  Matrix Block(int64_t first, int64_t count);
+
+ private:
+  void Await(int64_t first, int64_t count) const;
+  Term TermFrom(int64_t first) const;
+
+  Backend& backend_;
+  AwaitRows await_;
+  std::vector<int32_t> awaited_;  // the chosen rows, if there is `await_`
+  Matrix source_;
+  DeviceArray<int32_t> index_;
+  Scratch gathered_;
+  int64_t gathered_first_ = -1;
+};
+
+class BoundModel {
+ public:
+  BoundModel(const Model& model, const Task& task, const TensorMap& inputs, Backend& backend,
+             v1::Execution::Kernels kernels, const Context& context);
+
+  // The hidden states of some of the task's rows.
+  RowView Rows(RowRange range) const;
+  RowView Rows(std::span<const int32_t> rows) const;
+
+  // Once they have all arrived.
+  const Matrix& AllRows() const;
+
+  // A gathered row's bytes.
+  int64_t row_bytes() const { return Scratch::Bytes(hidden_.dtype, 1, hidden_.cols); }
+
+  // The fp32 products of `x` with the vocabulary from `first_col` on, as far as it goes. They are
+  // written over `room` if that is fp32 and as wide.
+  Scratch Products(const Matrix& x, int64_t first_col, int64_t cols, const Matrix& room = {}) const;
+
+  // A token's row of `weight`, or -1 if another rank has it.
+  int32_t ColumnOf(int32_t token) const {
+    const int32_t column = token - options.first_token;
+    return column >= 0 && column < weight.rows ? column : -1;
+  }
+  DeviceArray<int32_t> ColumnsOf(std::span<const int32_t> tokens) const;
+
+  Backend& backend;
+  Ranks* ranks;   // null unless sharded
+  Matrix weight;  // then this rank's slice
+  LogitOptions options;
+  FusedKernels* fused = nullptr;
+  std::vector<int32_t> source_rows;  // by task row: the row of `hidden`
+
+ private:
+  Matrix hidden_;
+  RowView::AwaitRows await_;
+  Scratch bias_;
+  DeviceArray<float> class_weights_;
+};
+
+// Refuses an input that Forward had and Backward lacks.
+const Tensor& Needed(const TensorMap& inputs, const std::string& name);
+
+// As Needed, for a tensor that kernels read: it must also be on their device.
+const Tensor& OnBackend(const TensorMap& inputs, const std::string& name, const Backend& backend);
+
+// [1, size], or absent if there are none.
+Matrix AsRow(const DeviceArray<float>& values, int64_t size);
+
+}  // namespace lossd

@@ -1,0 +1,130 @@
+// The scorer for distillation, which needs both models' fp32 logits side by side.
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "engine/scorers/scorer.h"
+
+namespace lossd {
+namespace {
+
+class DistilScorer : public Scorer {
+ public:
+  explicit DistilScorer(const ScorerInputs& in)
+      : in_(in),
+        student_(in.task.model, in.task, in.tensors, in.backend, v1::Execution::BLAS, in.context) {
+    if (in.kernels == v1::Execution::FUSED) {
+      Refuse("execution.kernels: got FUSED, want BLAS or BEST for distillation");
+    }
+  }
+
+  const BoundModel& model() const override { return student_; }
+  const char* kernels() const override { return in_.backend.name(); }
+
+  ScorerCosts costs() const override {
+    const int64_t hidden = student_.row_bytes() + teacher_model().row_bytes();
+    return {
+        .score_per_row = hidden + Scratch::Bytes(DType::kF32, 1, student_.weight.rows) +
+                         Scratch::Bytes(DType::kF32, 1, teacher_model().weight.rows),
+        .tile_per_row = hidden,
+        .tile_per_entry = 8,
+        .best_rows = BlasBlockRows(in_.backend),
+        .products = 1 + static_cast<double>(teacher_model().weight.cols) / student_.weight.cols};
+  }
+
+  Pending Score(RowRange rows, const Matrix& kept, int64_t block_rows) override {
+    const auto targets =
+        student_.ColumnsOf(std::span(in_.task.targets).subspan(rows.begin, rows.size()));
+    const DeviceArray<DistilStats> stats(in_.backend, rows.size());
+    RowView student_rows = student_.Rows(rows);
+    RowView teacher_rows = teacher_model().Rows(rows);
+    const int64_t vocab = teacher_model().weight.rows;
+    for (int64_t first = 0; first < rows.size(); first += block_rows) {
+      in_.context.CheckInterrupt();
+      const int64_t count = std::min(block_rows, rows.size() - first);
+      const Scratch student = student_.Products(student_rows.Block(first, count), 0, vocab);
+      const Scratch teacher = teacher_model().Products(teacher_rows.Block(first, count), 0, vocab);
+      RunAcross(student_.ranks, in_.backend,
+                DistilRows{PairOf(student, teacher, 0, targets.from(first)), stats.from(first),
+                           kept.Rows(first, count)});
+    }
+    in_.scores.distil.resize(in_.task.rows());
+    Pending pending;
+    pending.Add(stats.buffer(), std::span(in_.scores.distil).subspan(rows.begin, rows.size()));
+    return pending;
+  }
+
+  bool KeptServes(const RowGrad& /*grad*/) const override { return true; }
+  bool Rewrites(const Selection& /*selection*/) const override { return false; }
+
+  Factors Complete(const Selection& selection, const Matrix& /*kept*/) override {
+    std::vector<float> factors(selection.size());
+    for (int64_t i = 0; i < selection.size(); ++i) {
+      factors[i] = selection.grads[i].value * in_.scores.distil[selection.rows[i]].kept_scale;
+    }
+    return {factors, factors};
+  }
+
+  Tiles Recompute(const Selection& selection) override {
+    std::vector<DistilStats> stats;
+    std::vector<int32_t> targets;
+    std::vector<float> scales;
+    float largest = 0;
+    for (int64_t i = 0; i < selection.size(); ++i) {
+      stats.push_back(in_.scores.distil[selection.rows[i]]);
+      targets.push_back(in_.task.targets[selection.rows[i]]);
+      scales.push_back(selection.grads[i].value);
+      largest = MaxFinite(largest, scales.back() * stats.back().bound);
+    }
+    const float unit = UnitFor(largest);
+    for (float& scale : scales) scale /= unit;
+    const std::vector units(selection.size(), unit);
+    return {{units, units},
+            [this, teacher_rows = teacher_model().Rows(selection.rows),
+             stats = DeviceArray(in_.backend, stats), targets = student_.ColumnsOf(targets),
+             scales = DeviceArray(in_.backend, scales)](
+                int64_t first_row, const Matrix& x, int64_t first_col, const Matrix& out) mutable {
+              const Scratch student = student_.Products(x, first_col, out.cols);
+              const Scratch teacher = teacher_model().Products(
+                  teacher_rows.Block(first_row, x.rows), first_col, out.cols);
+              in_.backend.Run(DistilTile{
+                  PairOf(student, teacher, first_col, targets.from(first_row)),
+                  static_cast<int>(first_col), stats.from(first_row), scales.from(first_row), out});
+            }};
+  }
+
+ private:
+  // Bound on first use: a Backward from the kept matrix works even if the teacher has been freed.
+  const BoundModel& teacher_model() const {
+    if (!teacher_) {
+      teacher_.emplace(*in_.task.other, in_.task, in_.tensors, in_.backend, v1::Execution::BLAS,
+                       in_.context);
+    }
+    return *teacher_;
+  }
+
+  DistilPair PairOf(const Matrix& student, const Matrix& teacher, int64_t first_col,
+                    const int32_t* targets) const {
+    const Transform& transform = student_.options.transform;
+    return {in_.task.distillation,
+            student,
+            teacher,
+            student_.options.Cols(first_col, student.cols),
+            teacher_model().options.Cols(first_col, teacher.cols),
+            targets,
+            !transform.capped() && transform.inner == 1 &&
+                in_.task.model.vocab == in_.task.other->vocab};
+  }
+
+  ScorerInputs in_;
+  BoundModel student_;
+  mutable std::optional<BoundModel> teacher_;
+};
+
+}  // namespace
+
+std::unique_ptr<Scorer> MakeDistilScorer(const ScorerInputs& inputs) {
+  return std::make_unique<DistilScorer>(inputs);
+}
+
+}  // namespace lossd

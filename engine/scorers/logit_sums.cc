@@ -1,0 +1,44 @@
+#include "engine/scorers/logit_sums.h"
+
+namespace lossd {
+
+namespace {
+
+// Two levels keep the whole GPU busy.
+Tensor ColumnSums(Backend& backend, const Matrix& matrix) {
+  constexpr int64_t kGroup = 1024;
+  const int64_t groups = CeilDiv(matrix.rows, kGroup);
+  const Tensor partial = GroupSums(backend, matrix, kGroup, groups);
+  return GroupSums(backend, MatrixOf(partial), groups, 1);
+}
+
+}  // namespace
+
+void EnqueueLogitSums(const Task& task, const TensorMap& inputs, const BoundModel& model,
+                      Scores& scores, Pending& pending) {
+  Backend& backend = model.backend;
+  const int64_t sequences = task.shape[0];
+  const int64_t length = task.shape[1];
+  if (sequences == 0) return;
+  const Tensor hidden = inputs.at(task.model.hidden).packed_rows
+                            ? OnBackend(inputs, task.model.sums(), backend)
+                            : GroupSums(backend, model.AllRows(), length, sequences);
+  const Tensor columns = ColumnSums(backend, model.weight);
+  const Tensor dots = Allocated(backend, {DType::kF32, {1, sequences}});
+  backend.RunGemm({MatrixOf(columns), false, MatrixOf(hidden), true, MatrixOf(dots)});
+  const auto fetch = [&](const Tensor& sums, std::span<float> to) {
+    if (model.ranks != nullptr) {
+      model.ranks->Sum(backend, sums.owner, {static_cast<float*>(sums.data), to.size()});
+      model.ranks->Join(backend);
+    }
+    pending.Add(sums.owner, to);
+  };
+  scores.product_sums.resize(sequences);
+  fetch(dots, scores.product_sums);
+  if (const Matrix& row = model.options.bias) {
+    const Matrix column{row.data, row.dtype, row.cols, 1, 1};
+    fetch(ColumnSums(backend, column), {&scores.bias_sum, 1});
+  }
+}
+
+}  // namespace lossd

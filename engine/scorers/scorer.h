@@ -1,0 +1,106 @@
+// Scores rows and forms the gradient of their logits. The plans are written against this.
+#pragma once
+
+#include <functional>
+
+#include "engine/planner/planner.h"
+#include "engine/scorers/bound_model.h"
+
+namespace lossd {
+
+// Rows that have a gradient, in the order of a matrix's rows.
+struct Selection {
+  std::vector<int32_t> rows;
+  std::vector<RowGrad> grads;
+
+  int64_t size() const { return std::ssize(rows); }
+};
+
+// How a stored matrix M gives the gradient G of the raw logits, row by row. The target's entry is
+// the largest of its row, so it is the one that is kept free of rounding.
+struct Factors {
+  // G = hidden * M, plus `residual` at the target's column.
+  std::vector<float> hidden;
+  // G = weight * M, once `finish` has run. A row's other entries absorb the target's rounding.
+  std::vector<float> weight;
+  std::vector<float> residual = {};  // empty if there is none
+  std::vector<int32_t> targets = {};
+  std::function<void()> finish = [] {};
+};
+
+// Makes any tile of M. All of `factors.weight` are equal.
+struct Tiles {
+  Factors factors;
+  // `x` holds the hidden states of the selection's rows from `first_row` on.
+  std::function<void(int64_t first_row, const Matrix& x, int64_t first_col, const Matrix& out)>
+      fill;
+};
+
+// Lives for one call, and writes to and reads from the step's Scores.
+class Scorer {
+ public:
+  virtual ~Scorer() = default;
+
+  virtual const BoundModel& model() const = 0;
+  virtual ScorerCosts costs() const = 0;
+  virtual const char* kernels() const = 0;
+
+  // Enqueues the scoring of `block_rows` at a time, which fills `kept` unless it is absent.
+  // The results belong in the step's Scores.
+  [[nodiscard]] virtual Pending Score(RowRange rows, const Matrix& kept, int64_t block_rows) = 0;
+
+  // Of the rows that Score was last given, on the device. Null unless they are a softmax's.
+  virtual RowStats* latest_stats() const { return nullptr; }
+
+  // Whether what Score keeps is enough for this row gradient.
+  virtual bool KeptServes(const RowGrad& grad) const = 0;
+  // Whether Complete must rewrite the kept matrix, which otherwise is M already.
+  virtual bool Rewrites(const Selection& selection) const = 0;
+  // `kept` has the selection's rows.
+  virtual Factors Complete(const Selection& selection, const Matrix& kept) = 0;
+
+  // Valid while the scorer lives.
+  virtual Tiles Recompute(const Selection& selection) = 0;
+};
+
+struct ScorerInputs {
+  const Task& task;
+  const TensorMap& tensors;
+  Backend& backend;
+  const Context& context;
+  v1::Execution::Kernels kernels;
+  Scores& scores;
+  bool forward;  // only then does a reference need its tensors
+  bool for_gradients;
+};
+
+std::unique_ptr<Scorer> MakeSoftmaxScorer(const ScorerInputs& inputs);
+std::unique_ptr<Scorer> MakeDistilScorer(const ScorerInputs& inputs);
+
+// Of one of a softmax task's rows. The target counts from the start of the model's slice.
+Coefficients CoefficientsFor(const Task& task, const Scores& scores, const BoundModel& model,
+                             int32_t row, const RowGrad& grad);
+
+inline Matrix LogpColumn(RowStats* stats, int64_t rows) {
+  static_assert(offsetof(RowStats, logp) == 0);
+  return {stats, DType::kF32, rows, 1, sizeof(RowStats) / sizeof(float)};
+}
+
+// The power of two that brings `largest` to at most kHeadroom. Dividing by it is exact.
+inline float UnitFor(float largest) {
+  int exponent = 0;
+  std::frexp(largest, &exponent);
+  return std::ldexp(1 / kHeadroom, std::max(exponent, -100));
+}
+
+// A non-finite row must spoil only its own results, not the scale of the others.
+inline float MaxFinite(float so_far, float value) {
+  return std::isfinite(value) ? std::max(so_far, std::fabs(value)) : so_far;
+}
+
+// Rows of fp32 logits in one block. A GPU needs many to fill up; a CPU only pays to fault them in.
+inline int64_t BlasBlockRows(const Backend& backend) {
+  return backend.device().is_cpu() ? 512 : 2048;
+}
+
+}  // namespace lossd

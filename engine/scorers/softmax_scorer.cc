@@ -1,0 +1,238 @@
+// The scorer for losses over each row's softmax statistics.
+
+#include <algorithm>
+
+#include "engine/scorers/scorer.h"
+
+namespace lossd {
+namespace {
+
+// Bounds the fused kernels' partial sums, and the wait before an interrupt is noticed.
+constexpr int64_t kFusedBlockRows = 32768;
+
+class SoftmaxScorer : public Scorer {
+ public:
+  explicit SoftmaxScorer(const ScorerInputs& in)
+      : in_(in), policy_(in.task.model, in.task, in.tensors, in.backend, in.kernels, in.context) {
+    if (in.task.other && in.forward) {
+      reference_.emplace(*in.task.other, in.task, in.tensors, in.backend, in.kernels, in.context);
+    }
+  }
+
+  const BoundModel& model() const override { return policy_; }
+
+  const char* kernels() const override {
+    return policy_.fused != nullptr ? policy_.fused->name() : in_.backend.name();
+  }
+
+  ScorerCosts costs() const override {
+    ScorerCosts costs{.score_per_row = ScoreBytes(policy_),
+                      .tile_per_row = policy_.row_bytes(),
+                      .tile_per_entry = policy_.fused != nullptr ? 0 : 4,
+                      .best_rows = BestRows(policy_)};
+    if (reference_) {
+      costs.score_per_row = std::max(costs.score_per_row, ScoreBytes(*reference_));
+      costs.best_rows = std::min(costs.best_rows, BestRows(*reference_));
+    }
+    return costs;
+  }
+
+  Pending Score(RowRange rows, const Matrix& kept, int64_t block_rows) override {
+    const auto targets =
+        policy_.ColumnsOf(std::span(in_.task.targets).subspan(rows.begin, rows.size()));
+    Pending pending;
+    const auto fetch = [&](const Buffer& from, auto& to) {
+      to.resize(in_.task.rows());
+      pending.Add(from, std::span(to).subspan(rows.begin, rows.size()));
+    };
+    if (reference_) {
+      const auto stats = Enqueue(*reference_, rows, block_rows, targets, {});
+      fetch(LogpOf(stats, rows.size()), in_.scores.reference_logp);
+    }
+    stats_ = Enqueue(policy_, rows, block_rows, targets, kept);
+    fetch(LogpOf(stats_, rows.size()), in_.scores.logp);
+    if (in_.task.all_stats || in_.for_gradients) fetch(stats_.buffer(), in_.scores.stats);
+    return pending;
+  }
+
+  RowStats* latest_stats() const override { return stats_.data(); }
+
+  // 16 bits of p give ln p too coarsely for the entropy's gradient, and the slope of a softcap
+  // cannot be told apart from p again.
+  bool KeptServes(const RowGrad& grad) const override {
+    return grad.entropy == 0 && (grad.logit_sum == 0 || !policy_.options.transform.capped());
+  }
+
+  // Without smoothing, each kept row is a multiple of its gradient off the target. That is no use
+  // if a z-loss nearly cancels the multiple, as the target's entry would then overflow.
+  bool Rewrites(const Selection& selection) const override {
+    for (int64_t i = 0; i < selection.size(); ++i) {
+      const RowGrad& grad = selection.grads[i];
+      if (grad.logit_sum != 0) return true;
+      if (grad.lse == 0 && grad.lse_square == 0) continue;
+      const double of_lse = grad.lse + 2 * grad.lse_square * StatsOf(selection, i).lse();
+      if (2 * std::fabs(of_lse) >= std::fabs(grad.logp)) return true;
+    }
+    return false;
+  }
+
+  Factors Complete(const Selection& selection, const Matrix& kept) override {
+    if (!Rewrites(selection)) return Proportional(selection, kept);
+    std::vector<Coefficients> all = CoefficientsOf(selection);
+    Factors factors = Normalise(all);
+    for (int64_t i = 0; i < selection.size(); ++i) all[i].a *= StatsOf(selection, i).kept_scale;
+    const DeviceArray coefficients(in_.backend, all);
+    in_.backend.Run(RescaleKept{kept, policy_.options.class_weights, coefficients.data()});
+    return factors;
+  }
+
+  Tiles Recompute(const Selection& selection) override {
+    std::vector<Coefficients> all = CoefficientsOf(selection);
+    Factors factors = Normalise(all);
+    const DeviceArray coefficients(in_.backend, all);
+    return {std::move(factors), [this, coefficients](int64_t first_row, const Matrix& x,
+                                                     int64_t first_col, const Matrix& out) {
+              const LogitOptions options = policy_.options.Cols(first_col, out.cols);
+              if (policy_.fused != nullptr) {
+                return policy_.fused->Differentiate(x, policy_.weight.Rows(first_col, out.cols),
+                                                    first_col, options,
+                                                    coefficients.from(first_row), out);
+              }
+              const Scratch products = policy_.Products(x, first_col, out.cols, out);
+              in_.backend.Run(DifferentiateLogits{products, static_cast<int>(first_col), options,
+                                                  coefficients.from(first_row), out});
+            }};
+  }
+
+ private:
+  const RowStats& StatsOf(const Selection& selection, int64_t i) const {
+    return in_.scores.stats[selection.rows[i]];
+  }
+
+  // Most formulas read nothing else, and the GPU idles while the host reads.
+  Buffer LogpOf(const DeviceArray<RowStats>& stats, int64_t rows) const {
+    const Tensor logp = Allocated(in_.backend, {DType::kF32, {rows, 1}});
+    CopyRows(in_.backend, MatrixOf(logp), LogpColumn(stats.data(), rows));
+    return logp.owner;
+  }
+
+  static int64_t ScoreBytes(const BoundModel& model) {
+    const int64_t vocab = model.weight.rows;
+    return model.row_bytes() + (model.fused != nullptr ? model.fused->ScratchPerRow(vocab)
+                                                       : Scratch::Bytes(DType::kF32, 1, vocab));
+  }
+
+  static int64_t BestRows(const BoundModel& model) {
+    return model.fused != nullptr ? kFusedBlockRows : BlasBlockRows(model.backend);
+  }
+
+  DeviceArray<RowStats> Enqueue(const BoundModel& model, RowRange rows, int64_t block_rows,
+                                const DeviceArray<int32_t>& all_targets, const Matrix& kept) const {
+    RowView view = model.Rows(rows);
+    DeviceArray<RowStats> all_stats(in_.backend, rows.size());
+    for (int64_t first = 0; first < rows.size(); first += block_rows) {
+      in_.context.CheckInterrupt();
+      const Matrix x = view.Block(first, std::min(block_rows, rows.size() - first));
+      const Matrix out = kept.Rows(first, x.rows);
+      const int32_t* targets = all_targets.from(first);
+      RowStats* stats = all_stats.from(first);
+      if (model.fused != nullptr) {
+        model.fused->Score(x, model.weight, model.options, targets, stats, out, model.ranks);
+      } else {
+        const Scratch products = model.Products(x, 0, model.weight.rows, out);
+        RunAcross(model.ranks, in_.backend,
+                  ScoreLogits{products, model.options, targets, stats, out});
+      }
+      if (in_.backend.Truncates(x.dtype)) {
+        RunAcross(model.ranks, in_.backend,
+                  RefineRows{x, model.weight, model.options, targets, stats});
+      }
+    }
+    return all_stats;
+  }
+
+  Coefficients CoefficientsOf(int32_t row, const RowGrad& grad) const {
+    return CoefficientsFor(in_.task, in_.scores, policy_, row, grad);
+  }
+
+  std::vector<Coefficients> CoefficientsOf(const Selection& selection) const {
+    std::vector<Coefficients> all(selection.size());
+    for (int64_t i = 0; i < selection.size(); ++i) {
+      all[i] = CoefficientsOf(selection.rows[i], selection.grads[i]);
+    }
+    return all;
+  }
+
+  // The hidden gradient takes the target's term apart, in fp32. The weight's cannot, so the term
+  // goes into the matrix in between.
+  Factors Proportional(const Selection& selection, const Matrix& kept) const {
+    const size_t size = selection.size();
+    Factors factors{std::vector<float>(size), std::vector<float>(size), std::vector<float>(size),
+                    std::vector<int32_t>(size)};
+    std::vector<float> entries(size);
+    for (size_t i = 0; i < size; ++i) {
+      // The entry is a ratio of two coefficients, either of which a tiny row gradient could
+      // underflow.
+      const RowGrad& grad = selection.grads[i];
+      const Coefficients k = CoefficientsOf(
+          selection.rows[i],
+          {.logp = 1, .lse = grad.lse / grad.logp, .lse_square = grad.lse_square / grad.logp});
+      const double multiple = static_cast<double>(k.a) * StatsOf(selection, i).kept_scale;
+      const double factor = multiple * grad.logp;
+      const double exact = k.entry == 0 ? 0 : k.entry / multiple;
+      entries[i] = RoundTo(kept.dtype, exact);
+      const double correction = exact / entries[i];
+      factors.hidden[i] = factor;
+      factors.weight[i] = std::fabs(correction - 1) < 0x1p-7 ? factor * correction : factor;
+      factors.residual[i] = k.entry * grad.logp;
+      factors.targets[i] = k.target;
+    }
+    const DeviceArray targets(in_.backend, factors.targets);
+    const DeviceArray values(in_.backend, entries);
+    factors.finish = [=, this] {
+      in_.backend.Run(SetTargets{kept, targets.data(), values.data()});
+    };
+    return factors;
+  }
+
+  // Divides all coefficients by one unit, so that M fits a 16-bit type.
+  Factors Normalise(std::vector<Coefficients>& all) const {
+    float heaviest = in_.task.class_weights.empty() ? 1 : 0;
+    for (const float weight : in_.task.class_weights) heaviest = MaxFinite(heaviest, weight);
+    float largest = 0;
+    for (const Coefficients& k : all) {
+      largest = MaxFinite(MaxFinite(largest, k.entry),
+                          std::fabs(k.a) + std::fabs(k.b) + std::fabs(k.c) * heaviest);
+    }
+    const float unit = UnitFor(largest);
+    Factors factors{std::vector(all.size(), unit), std::vector(all.size(), unit)};
+    for (Coefficients& k : all) {
+      const float rounded = RoundTo(policy_.weight.dtype, k.entry / unit);
+      factors.residual.push_back(k.entry - rounded * unit);
+      factors.targets.push_back(k.target);
+      k = {k.top, k.a / unit, k.b / unit, k.c / unit, rounded, k.target};
+    }
+    return factors;
+  }
+
+  ScorerInputs in_;
+  BoundModel policy_;
+  std::optional<BoundModel> reference_;
+  DeviceArray<RowStats> stats_;
+};
+
+}  // namespace
+
+Coefficients CoefficientsFor(const Task& task, const Scores& scores, const BoundModel& model,
+                             int32_t row, const RowGrad& grad) {
+  const int32_t target = task.targets[row];
+  return Differentiate(scores.stats[row], grad, model.ColumnOf(target),
+                       task.class_weights.empty() ? 1 : task.class_weights[target],
+                       model.options.transform);
+}
+
+std::unique_ptr<Scorer> MakeSoftmaxScorer(const ScorerInputs& inputs) {
+  return std::make_unique<SoftmaxScorer>(inputs);
+}
+
+}  // namespace lossd

@@ -1,0 +1,98 @@
+#include "engine/workspace.h"
+
+#include <chrono>
+#include <exception>
+#include <utility>
+
+#include "engine/ranks.h"
+#include "lossd/error.h"
+
+namespace lossd {
+namespace {
+
+// Running out of memory is slow, so a smaller workspace stays for this many calls.
+constexpr int kCallsBeforeGrowing = 100;
+constexpr int64_t kSmallestRetry = 16 << 20;
+
+}  // namespace
+
+struct Workspace::Entry {
+  Cache cache;
+  int64_t counted = 0;
+  std::shared_ptr<std::atomic<int64_t>> total;
+
+  void Empty() {
+    cache = {};
+    *total -= std::exchange(counted, 0);
+  }
+  ~Entry() { Empty(); }
+};
+
+void Workspace::Run(const Context& context, const std::function<void(int64_t)>& work) {
+  if (runner_ == std::this_thread::get_id()) {
+    throw Error(Code::kFailedPrecondition, "lossd was called from a signal handler during a call");
+  }
+  std::unique_lock lock(running_, std::defer_lock);
+  while (!lock.try_lock_for(std::chrono::milliseconds(20))) context.CheckInterrupt();
+  runner_ = std::this_thread::get_id();
+  const auto leave = [](std::atomic<std::thread::id>* runner) { *runner = std::thread::id(); };
+  const std::unique_ptr<std::atomic<std::thread::id>, decltype(leave)> running(&runner_, leave);
+  if (usable_ < limit_ && ++calls_since_shortage_ > kCallsBeforeGrowing) {
+    usable_ = std::min(limit_, 2 * usable_);
+    calls_since_shortage_ = 0;
+  }
+  std::exception_ptr shortage;
+  // With ranks, this also meets any that failed before it came here, and so will not try again.
+  for (int64_t bytes = Agreed(context.ranks, usable_);;) {
+    try {
+      const auto attempt = [&] { work(bytes); };
+      context.ranks != nullptr ? context.ranks->Together(attempt) : attempt();
+      if (bytes < usable_) calls_since_shortage_ = 0;
+      usable_ = bytes;
+      return;
+    } catch (const OutOfMemory&) {
+      if (!shortage) shortage = std::current_exception();
+    }
+    bool evicted = false;
+    while (EvictOldest()) evicted = true;
+    evicted = !OnAll(context.ranks, !evicted);
+    if (!evicted) bytes /= 2;
+    bytes = Agreed(context.ranks, bytes < std::min(kSmallestRetry, usable_) ? 0 : bytes);
+    if (bytes == 0) std::rethrow_exception(shortage);
+  }
+}
+
+std::unique_ptr<Backend> Workspace::OpenSide(Device device) {
+  if (side_stream_ == nullptr) side_stream_ = CreateStream(device);
+  return OpenBackend({device, side_stream_});
+}
+
+void Workspace::MakeRoom(int64_t bytes) {
+  while (*kept_bytes_ + bytes > usable_ && EvictOldest()) {
+  }
+}
+
+std::shared_ptr<Cache> Workspace::Keep(Cache cache) {
+  std::erase_if(caches_, [](const auto& entry) { return entry.expired(); });
+  const auto entry = std::make_shared<Entry>();
+  entry->counted = cache.bytes;
+  entry->total = kept_bytes_;
+  entry->cache = std::move(cache);
+  *kept_bytes_ += entry->counted;
+  caches_.push_back(entry);
+  return {entry, &entry->cache};
+}
+
+bool Workspace::EvictOldest() {
+  while (!caches_.empty()) {
+    const std::shared_ptr<Entry> entry = caches_.front().lock();
+    caches_.pop_front();
+    if (entry) {
+      entry->Empty();
+      return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace lossd

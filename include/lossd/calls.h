@@ -1,0 +1,69 @@
+// A typed request for each loss. losses.proto gives the shapes and the outputs.
+//
+//   Request request = Grpo(options, {hidden, weight}, {.selected_token_ids = ids, ...});
+//   Result result = executor.Forward(request, context);
+//   Gradients gradients = result.step->Backward(request.inputs, {{"loss", Scalar(1)}}, context);
+#pragma once
+
+#include "lossd/executor.h"
+
+namespace lossd::calls {
+
+using Maybe = std::optional<Tensor>;
+
+// A model's last hidden states and its head. A reference or teacher never gets a gradient.
+struct ModelInputs {
+  Tensor hidden;
+  Tensor weight;
+  Maybe bias = {};
+  bool hidden_gradient = true;
+  bool head_gradient = true;
+};
+
+struct GrpoInputs {
+  Tensor selected_token_ids;
+  Tensor attention_mask;
+  Tensor advantages;
+  Maybe ref_per_token_logps = {};
+  Maybe old_per_token_logps = {};
+  std::optional<ModelInputs> reference = {};
+  Maybe vllm_is_ratio = {};
+  Maybe num_items_in_batch = {};
+};
+
+Request Logprobs(const v1::LogprobsOptions& options, const ModelInputs& model, const Tensor& ids,
+                 const Maybe& mask = {});
+Request Grpo(const v1::GrpoOptions& options, const ModelInputs& policy, const GrpoInputs& inputs);
+
+Request Dpo(const v1::DpoOptions& options, const ModelInputs& policy, const Tensor& target,
+            const std::optional<ModelInputs>& reference = {});
+Request Cpo(const v1::CpoOptions& options, const ModelInputs& policy, const Tensor& target);
+Request Simpo(const v1::SimpoOptions& options, const ModelInputs& policy, const Tensor& target);
+Request Orpo(const v1::OrpoOptions& options, const ModelInputs& policy, const Tensor& target,
+             const Maybe& nll_target = {});
+Request Kto(const v1::KtoOptions& options, const ModelInputs& policy, const Tensor& target,
+            const Tensor& preference_labels, const std::optional<ModelInputs>& reference = {},
+            const Maybe& kl = {});
+
+Request LinearCrossEntropy(const v1::CrossEntropyOptions& options, const ModelInputs& model,
+                           const Tensor& target, const Maybe& ce_weight = {});
+
+Request DistilJsd(const v1::DistillationOptions& options, const ModelInputs& student,
+                  const ModelInputs& teacher, const Tensor& true_labels);
+Request DistilCosine(const v1::DistillationOptions& options, const ModelInputs& student,
+                     const ModelInputs& teacher, const Tensor& true_labels);
+Request LinearJsd(const v1::LinearJsdOptions& options, const ModelInputs& student,
+                  const ModelInputs& teacher, const Maybe& shift_labels = {});
+Request Divergence(const v1::DivergenceOptions& options, const ModelInputs& student,
+                   const ModelInputs& teacher, const Maybe& mask = {});
+
+// On given matrices. The first gets a gradient; clear Request::gradients for the value alone.
+Request CrossEntropy(const v1::CrossEntropyOptions& options, const Tensor& logits,
+                     const Tensor& target, const Maybe& weight = {});
+Request KlDiv(const v1::KlDivOptions& options, const Tensor& y_pred, const Tensor& y_true);
+Request Jsd(const v1::JsdOptions& options, const Tensor& log_q, const Tensor& log_p,
+            const Maybe& shift_labels = {});
+Request Tvd(const v1::TvdOptions& options, const Tensor& p, const Tensor& q,
+            const Maybe& shift_labels = {});
+
+}  // namespace lossd::calls
