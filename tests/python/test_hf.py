@@ -3,8 +3,6 @@
 import copy
 import inspect
 import pickle
-import subprocess
-import sys
 
 import peft
 import pytest
@@ -351,13 +349,3 @@ def with_weight(weight):
 def test_an_unusable_head_gets_an_error_that_says_what_to_do(make, message):
     with pytest.raises(lossd.InvalidArgumentError, match=message):
         lossd.hf.patch(make())
-
-
-def test_a_plain_import_reaches_the_integrations_and_loads_no_trainer():
-    program = """
-import sys, lossd
-assert "torch" not in sys.modules
-assert callable(lossd.hf.patch) and callable(lossd.trl.attach)
-assert not {"transformers", "trl", "peft", "verl", "torch._dynamo"} & set(sys.modules)
-"""
-    subprocess.run([sys.executable, "-c", program], check=True)

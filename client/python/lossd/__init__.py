@@ -8,8 +8,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from lossd import _core
-from lossd.client import Client, Head, connect, report
+from lossd.client import Client, connect, report
 from lossd.errors import Error, InvalidArgumentError, LossdWarning
+from lossd.head import Head
 
 __version__ = _core.version
 __all__ = ["Client", "Error", "Head", "InvalidArgumentError", "LossdWarning", "connect", "report"]
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> ModuleType:
-        # On first use, as they load PyTorch. Importing lossd.verl changes verl, so it is not here.
+        # These load PyTorch, so they are imported on first use. lossd.verl patches verl when it is
+        # imported, so it has to be imported by name.
         if name in ("hf", "torch", "trl"):
             return importlib.import_module(f"lossd.{name}")
         raise AttributeError(f"module 'lossd' has no attribute {name!r}")

@@ -10,13 +10,13 @@ PROGRAM = Path(_core.__file__).with_name("lossd")
 LOAD_PROGRAM = PROGRAM.with_name("lossd-load")
 
 
-def _become(program: Path) -> None:
+def _exec(program: Path) -> None:
     os.execv(program, [program.name, *sys.argv[1:]])
 
 
 def main() -> None:
-    _become(PROGRAM)
+    _exec(PROGRAM)
 
 
 def load() -> None:
-    _become(LOAD_PROGRAM)
+    _exec(LOAD_PROGRAM)

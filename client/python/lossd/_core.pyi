@@ -4,32 +4,34 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-# Address, dtype as numbered in tensor.proto, shape, CUDA index or -1. Or a head and a dtype.
-Borrowed: TypeAlias = tuple[int, int, tuple[int, ...], int] | tuple[Head, int]
-# Bytes as uint8 or None if there are none, dtype, shape.
-Exported: TypeAlias = tuple[Tensor | None, int, list[int]]
-# CUDA index or -1, stream, and a function from bytes to (owner, address) or None if out of memory.
-Where: TypeAlias = tuple[int, int, Callable[[int], tuple[Tensor, int] | None] | None]
+# An input, whose memory the caller keeps alive during the call: (address, dtype as numbered in
+# tensor.proto, shape, CUDA index or -1). For a named head: (handle, dtype to multiply in).
+TensorView: TypeAlias = tuple[int, int, tuple[int, ...], int] | tuple[Head, int]
+# A result: (its bytes as a uint8 tensor, or None if it is empty; dtype; shape).
+OwnedTensor: TypeAlias = tuple[Tensor | None, int, list[int]]
+# Where a call runs: (CUDA index or -1, stream, allocator). The allocator takes a size in bytes and
+# returns (the tensor that owns the memory, its address), or None if it is out of memory.
+DeviceContext: TypeAlias = tuple[int, int, Callable[[int], tuple[Tensor, int] | None] | None]
 Message: TypeAlias = dict[str, Any]
 
 version: str
 default_workspace: int
 
 class Interrupts(enum.Enum):
-    NONE = 0
-    HANDLERS = 1
-    SIGINT = 2
+    NONE = 0  # the call cannot be interrupted
+    HANDLERS = 1  # it runs Python's signal handlers, as only the main thread may
+    SIGINT = 2  # it watches for SIGINT itself, on another thread
 
 class Step:
     def needs(self) -> list[str]: ...
     def backward(
         self,
-        inputs: Mapping[str, Borrowed],
-        upstream: Mapping[str, Borrowed],
-        where: Where,
+        inputs: Mapping[str, TensorView],
+        upstream: Mapping[str, TensorView],
+        device: DeviceContext,
         interrupts: Interrupts,
         /,
-    ) -> tuple[dict[str, Exported], Message]: ...
+    ) -> tuple[dict[str, OwnedTensor], Message]: ...
 
 class Executor:
     def forward(
@@ -37,12 +39,12 @@ class Executor:
         loss: Message,
         execution: Message,
         sampling: Message,
-        inputs: Mapping[str, Borrowed],
+        inputs: Mapping[str, TensorView],
         gradients: Mapping[str, int],
-        where: Where,
+        device: DeviceContext,
         interrupts: Interrupts,
         /,
-    ) -> tuple[dict[str, Exported], Message, list[str], Step | None]: ...
+    ) -> tuple[dict[str, OwnedTensor], Message, list[str], Step | None]: ...
 
 class Head:
     missed: list[str]
@@ -52,10 +54,10 @@ class Client(Executor):
     def put_head(
         self,
         name: str,
-        tensors: Mapping[str, Borrowed],
+        tensors: Mapping[str, TensorView],
         logit_scale: float,
         softcap: float | None,
-        where: Where,
+        device: DeviceContext,
         interrupts: Interrupts,
         /,
     ) -> Head: ...
@@ -65,22 +67,23 @@ class Client(Executor):
     def report(self, training: Message, interrupts: Interrupts, /) -> None: ...
     def status(self, interrupts: Interrupts, /) -> Message: ...
     def replica(self) -> str: ...
-    def transport(self, where: Where, interrupts: Interrupts, /) -> str: ...
+    def transport(self, device: DeviceContext, interrupts: Interrupts, /) -> str: ...
     def traffic(self) -> tuple[int, int]: ...
 
 class GradientSum:
-    # Collects in the given dtype, or adds if there is none.
+    # With `collect` None, adds the gradient of `input` to the sum on the server. With a dtype, also
+    # returns the whole sum in that dtype, as the gradient of `input`, and empties it.
     def backward(
         self,
         step: Step,
         input: str,
         collect: int | None,
-        inputs: Mapping[str, Borrowed],
-        upstream: Mapping[str, Borrowed],
-        where: Where,
+        inputs: Mapping[str, TensorView],
+        upstream: Mapping[str, TensorView],
+        device: DeviceContext,
         interrupts: Interrupts,
         /,
-    ) -> tuple[dict[str, Exported], Message]: ...
+    ) -> tuple[dict[str, OwnedTensor], Message]: ...
     def terms(self) -> int: ...
     def lost(self) -> bool: ...
     def discard(self) -> None: ...
@@ -95,7 +98,7 @@ def connect(
     run: str,
     tls: tuple[str, str, str],  # the paths of the CA, the certificate and the key
     rank: int | None,
-    where: Where,
+    device: DeviceContext,
     interrupts: Interrupts,
     /,
 ) -> Client: ...

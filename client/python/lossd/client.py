@@ -1,4 +1,7 @@
-"""Chooses where losses are computed: on a server, or in this process."""
+"""Connections to servers, and the choice of where losses run: on one, or in this process.
+
+Connecting does not load PyTorch. Only the methods that take tensors import the modules that do.
+"""
 
 from __future__ import annotations
 
@@ -8,14 +11,14 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lossd import _core
 from lossd.errors import Error, InvalidArgumentError, LossdWarning
-from lossd.head import Head
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 __all__ = ["Client", "Head", "Traffic", "connect", "report"]
@@ -44,7 +47,11 @@ def _setting(name: str, given: object = None) -> str:
 
 
 def _current_gpu(start: bool) -> int:
-    """Its index, or -1. Starting CUDA early would take memory on the wrong GPU, and spoil forks."""
+    """The index of PyTorch's current GPU, or -1. Initialises CUDA only if `start` is set.
+
+    Initialising it before the trainer has chosen its device would take memory on GPU 0, and would
+    leave processes that are forked later unable to use CUDA.
+    """
     if not start and "torch" not in sys.modules:
         return -1
     import torch
@@ -53,7 +60,7 @@ def _current_gpu(start: bool) -> int:
     return torch.cuda.current_device() if usable else -1
 
 
-def _joined(address: object) -> str:
+def _address_list(address: object) -> str:
     parts = [address] if isinstance(address, str) else address
     if not isinstance(parts, list | tuple) or not all(isinstance(part, str) for part in parts):
         want = "HOST:PORT or unix:PATH, or a list of them"
@@ -62,7 +69,7 @@ def _joined(address: object) -> str:
 
 
 def _rank(given: object) -> int | None:
-    """None leaves it to the environment's RANK."""
+    """The rank that picks a replica. For None, the C++ client reads RANK from the environment."""
     if given is None:
         group = sys.modules.get("torch.distributed")
         joined = group is not None and group.is_available() and group.is_initialized()
@@ -77,6 +84,42 @@ class Traffic(NamedTuple):
 
     sent: int
     received: int
+
+
+class Head:
+    """The handle of a head that a server holds under a name. Any loss takes it as a weight.
+
+    It brings its own bias, logit scale and softcap, is frozen, and holds no memory in this process.
+    Each forward pass reads the latest version of its name; the attributes describe the version
+    that there was when the handle was made.
+    """
+
+    requires_grad = False
+
+    def __init__(self, client: Client, handle: _core.Head) -> None:
+        info = handle.info()
+        self.client = client
+        self.name: str = info["name"]
+        self.version: int = info["version"]
+        self.shape: tuple[int, ...] = tuple(info["shape"])
+        self.has_bias: bool = info["has_bias"]
+        self.logit_scale: float = info["logit_scale"]
+        self.softcap: float | None = info["softcap"]
+        self.source: str | None = info["source"] or None  # the tensor that `--head` loaded
+        self._dtype: str = info["dtype"]
+        self._handle = handle
+
+    @property
+    def dtype(self) -> torch.dtype:
+        import torch
+
+        dtype: torch.dtype = getattr(torch, self._dtype)
+        return dtype
+
+    def __repr__(self) -> str:
+        return (
+            f"<lossd.Head {self.name!r} version {self.version}, {self._dtype} {list(self.shape)}>"
+        )
 
 
 class Client:
@@ -98,9 +141,10 @@ class Client:
     ) -> None:
         if not timeout > 0:
             raise InvalidArgumentError(f"timeout: got {timeout}, want seconds above 0")
-        self.address = _joined(address)
+        self.address = _address_list(address)
         transport = _setting("transport", transport) or "auto"
         self._device = _current_gpu(start=transport == "cuda_ipc")  # of the latest call
+        self._on_close: Callable[[_core.Client], None] | None = None
         self._connected: _core.Client | None = _core.connect(
             self.address,
             timeout,
@@ -119,7 +163,7 @@ class Client:
         )
 
     @property
-    def _open(self) -> _core.Client:
+    def _stub(self) -> _core.Client:
         if self._connected is None:
             raise InvalidArgumentError(
                 f"client: got a closed one of {self.address}, want an open one"
@@ -129,21 +173,21 @@ class Client:
     @property
     def replica(self) -> str:
         """The one of its addresses that the client is using."""
-        return self._open.replica()
+        return self._stub.replica()
 
     @property
     def transport(self) -> str:
         """How tensors on the device of the latest call travel: "cuda_ipc", "shm" or "grpc"."""
-        return self._open.transport((self._device, 0, None), interrupts())
+        return self._stub.transport((self._device, 0, None), interrupts())
 
     @property
     def traffic(self) -> Traffic:
         """Since the client connected."""
-        return Traffic(*self._open.traffic())
+        return Traffic(*self._stub.traffic())
 
     def status(self) -> dict[str, Any]:
         """The fields of `StatusResponse` in service.proto."""
-        return self._open.status(interrupts())
+        return self._stub.status(interrupts())
 
     def put_head(
         self,
@@ -154,17 +198,17 @@ class Client:
         softcap: float | None = None,
     ) -> Head:
         """Copies a head to each replica, where it stays until it is dropped or replaced."""
-        from lossd.torch import _tensors
+        from lossd import _tensors
 
-        tensors = {"weight": _tensors.dense(_tensors.check("weight", weight))}
+        tensors = {"weight": _tensors.contiguous(_tensors.check("weight", weight))}
         if bias is not None:
-            tensors["bias"] = _tensors.dense(_tensors.check("bias", bias).to(weight.device))
-        handle = self._open.put_head(
+            tensors["bias"] = _tensors.contiguous(_tensors.check("bias", bias).to(weight.device))
+        handle = self._stub.put_head(
             _setting("name", name),
-            _tensors.borrow(tensors),
+            _tensors.views(tensors),
             logit_scale,
             softcap,
-            _tensors.where(weight.device),
+            _tensors.device_context(weight.device),
             interrupts(),
         )
         if handle.missed:
@@ -174,16 +218,16 @@ class Client:
 
     def head(self, name: str) -> Head:
         """The head that was put or loaded under this name."""
-        return Head(self, self._open.find_head(_setting("name", name), interrupts()))
+        return Head(self, self._stub.find_head(_setting("name", name), interrupts()))
 
     def heads(self) -> list[Head]:
         """All the named heads that this client can use."""
-        return [Head(self, handle) for handle in self._open.list_heads(interrupts())]
+        return [Head(self, handle) for handle in self._stub.list_heads(interrupts())]
 
     def drop_head(self, name: str | Head) -> None:
         """Frees a named head. Steps that wait for their backward pass keep it until then."""
         text = name.name if isinstance(name, Head) else _setting("name", name)
-        self._open.drop_head(text, interrupts())
+        self._stub.drop_head(text, interrupts())
 
     def accumulate(self, weight: Tensor) -> contextlib.AbstractContextManager[None]:
         """Keeps the head's gradient on the server for the micro-batches in the block.
@@ -191,23 +235,23 @@ class Client:
         Wrap the same ones as DDP's `no_sync`. The first backward pass after the block returns the
         whole sum, its own gradient included.
         """
-        from lossd.torch import _sums
+        from lossd import _gradient_sums
 
-        return _sums.accumulate(self._open, weight)
+        self._on_close = _gradient_sums.discard_all
+        return _gradient_sums.accumulate(self._stub, weight)
 
     def close(self) -> None:
         """Stops being the default. Steps that still wait for their backward pass can finish."""
         connected, self._connected = self._connected, None
-        if connected is not None and "lossd.torch" in sys.modules:
-            from lossd.torch import _sums
-
-            _sums.abandon(connected)
+        if connected is not None and self._on_close is not None:
+            self._on_close(connected)
 
     def __enter__(self) -> Client:
         return self
 
     def __exit__(self, kind: object, *exception: object) -> None:
-        with contextlib.suppress(*([Error] if kind else [])):  # It would hide the cause.
+        # An error from closing must not hide the exception that ended the block.
+        with contextlib.suppress(*([Error] if kind else [])):
             self.close()
 
     def __repr__(self) -> str:
@@ -277,7 +321,7 @@ def remote() -> bool:
     return (_default is not None and _default._connected is not None) or bool(_setting("address"))
 
 
-def _current() -> Client:
+def _current_client() -> Client:
     """The last client that connected if it is open, else that of LOSSD_ADDRESS."""
     if _default is not None and _default._connected is not None:
         return _default
@@ -285,12 +329,12 @@ def _current() -> Client:
 
 
 def executor(device: int = -1, client: Client | None = None) -> _core.Executor:
-    """For tensors on this GPU: `client`, else the current one, else this process."""
+    """What runs a call on GPU `device`: `client`, else the current one, else the local engine."""
     if client is None and not remote():
         return _engine(_setting("workspace"))
-    client = client or _current()
+    client = client or _current_client()
     client._device = device
-    return client._open
+    return client._stub
 
 
 def report(
@@ -307,7 +351,7 @@ def report(
     values = {name: _number(name, value) for name, value in means.items() if value is not None}
     training = {"tokens": round(_number("tokens", tokens)), "examples": examples, "means": values}
     try:
-        _current()._open.report(training, interrupts())
+        _current_client()._stub.report(training, interrupts())
     except InvalidArgumentError:
         raise
     except Error as error:

@@ -16,7 +16,8 @@ def uncompiled(function: FunctionT) -> FunctionT:
     frames = torch._C._dynamo.eval_frame
     if not hasattr(frames, "_FrameExecStrategy"):
         return cast(FunctionT, _disable_dynamo(function))  # imports it on the first call
-    # A compiled caller ends its graph at the call, and nothing beneath it starts another.
+    # The attribute makes a compiled caller break its graph at the call. The strategy stops Dynamo
+    # from compiling this function's frame, and those of the functions that it calls.
     vars(function)["_torchdynamo_disable"] = True
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from lossd import _core
 from lossd.errors import LossdWarning
-from lossd.torch import _step
+from lossd.torch import _derivatives, _step
 from lossd.torch._compiler import uncompiled
-from lossd.torch._step import Model
+from lossd.torch._step import InputNames
 
-POLICY = Model("_input", "lin_weight", "bias")
-REFERENCE = Model("ref_input", "ref_weight", "ref_bias")
+POLICY = InputNames("_input", "lin_weight", "bias")
+REFERENCE = InputNames("ref_input", "ref_weight", "ref_bias")
 
 
 def as_tensor(value: Tensor | float | None) -> Tensor | None:
@@ -29,7 +29,8 @@ class LossModule(torch.nn.Module):
     """Keeps its options as attributes, which are read on every call."""
 
     _kind: ClassVar[str]  # the field of `Loss` in losses.proto
-    _models: ClassVar[tuple[Model, ...]] = (POLICY, REFERENCE)
+    _models: ClassVar[tuple[InputNames, ...]] = (POLICY, REFERENCE)
+    _tensor_options: ClassVar[tuple[str, ...]] = ()  # options that the core takes as inputs
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
@@ -44,6 +45,7 @@ class LossModule(torch.nn.Module):
 
     @uncompiled
     def _run(self, **inputs: object) -> dict[str, Tensor]:
+        _derivatives.refuse_trainable_options({name: inputs[name] for name in self._tensor_options})
         outputs, messages = _step.run({self._kind: self._options()}, inputs, self._models)
         for message in messages:
             if message not in self._warned:

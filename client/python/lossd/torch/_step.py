@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lossd import _core, client
+from lossd import _core, _gradient_sums, _tensors, client
+from lossd.client import Head
 from lossd.errors import InvalidArgumentError
-from lossd.head import Head
-from lossd.torch import _sums, _tensors, sampling, tracing
+from lossd.torch import _derivatives, sampling, tracing
 from lossd.torch._compiler import uncompiled
 
+Weight = Tensor | Head
 
-class Model(NamedTuple):
+
+class InputNames(NamedTuple):
     """The names of a model's inputs. A loss on given matrices has only the first."""
 
     hidden: str
@@ -27,76 +29,88 @@ class Model(NamedTuple):
 
 @dataclasses.dataclass
 class _Call:
-    loss: dict[str, Any]
-    trained: Model
+    """What the forward and backward passes of one call share."""
+
+    loss: dict[str, Any]  # the `Loss` message
+    trained: InputNames
     device: torch.device
     casts: dict[str, torch.dtype]  # the types to multiply in
-    differentiable: Sequence[str]
+    differentiable: Sequence[str]  # the outputs that have a gradient
     trace: tracing.Trace | None
     interrupts: _core.Interrupts
-    heads: dict[str, Head]
+    heads: dict[str, Head]  # the inputs that are named heads
     weight: Tensor | None = None  # the trained head, if it is a parameter
     in_block: bool = False  # the step began inside that weight's `accumulate`
+    # The inputs that get a gradient, each with the number of its dtype.
     gradients: dict[str, int] = dataclasses.field(default_factory=dict)
     outputs: list[str] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
 
-    def dense(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: _tensors.dense(value, self.casts.get(name)) for name, value in inputs.items()}
+    def prepare(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Contiguous and in the types to multiply in, as the core reads them."""
+        return {
+            name: _tensors.contiguous(value, self.casts.get(name)) for name, value in inputs.items()
+        }
 
     def forward(self, inputs: Mapping[str, Tensor]) -> tuple[list[Tensor], _core.Step | None]:
-        dense = self.dense(inputs)
-        borrowed = _tensors.borrow(dense)
+        prepared = self.prepare(inputs)
+        views = _tensors.views(prepared)
         owner = None
         for name, head in self.heads.items():
-            borrowed[name] = head._handle, _tensors.DTYPE_NUMBERS[self.casts.get(name, head.dtype)]
+            views[name] = head._handle, _tensors.DTYPE_NUMBERS[self.casts.get(name, head.dtype)]
             if owner is not None and head.client is not owner:
                 raise InvalidArgumentError(f"{name}: got a head of another client, want one client")
             owner = head.client
-        where = _tensors.where(self.device)
-        outputs, report, self.warnings, step = client.executor(where[0], owner).forward(
+        context = _tensors.device_context(self.device)
+        outputs, report, self.warnings, step = client.executor(context[0], owner).forward(
             self.loss,
             self.trace.overrides if self.trace else {},
             sampling.next_request() if self.gradients else {},
-            borrowed,
+            views,
             self.gradients,
-            where,
+            context,
             self.interrupts,
         )
         sampling.warn_if_exact(report["sampling"])
         if self.trace:
             self.trace.forward.append(tracing.Report(**report))
         self.outputs = list(outputs)
-        return [_tensors.adopt(output, self.device) for output in outputs.values()], step
+        return [_tensors.from_core(output, self.device) for output in outputs.values()], step
 
     def backward(
         self, step: _core.Step, inputs: Mapping[str, Tensor], upstream: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
-        dense = self.dense(inputs)
-        flowing = {name: _tensors.dense(value) for name, value in upstream.items()}
+        prepared = self.prepare(inputs)
+        grad_outputs = {name: _tensors.contiguous(value) for name, value in upstream.items()}
         interrupts = client.interrupts()
+        # Autograd runs a GPU's backward pass on a worker thread while the main thread waits, so
+        # Python's signal handlers cannot run. Unless the program has its own, watch for SIGINT.
         if (
             interrupts != self.interrupts == _core.Interrupts.HANDLERS
             and signal.getsignal(signal.SIGINT) is signal.default_int_handler
         ):
             interrupts = _core.Interrupts.SIGINT
-        where = _tensors.where(self.device)
-        arguments = _tensors.borrow(dense), _tensors.borrow(flowing), where, interrupts
+        context = _tensors.device_context(self.device)
+        arguments = _tensors.views(prepared), _tensors.views(grad_outputs), context, interrupts
 
-        total = _sums.find(self.weight)
+        # Inside `accumulate` the weight's gradient joins the sum on the server. The first backward
+        # pass outside it collects that sum.
+        total = _gradient_sums.find(self.weight)
         if total is not None and not total.reaches_grad():
             total = None
         adding = total is not None and self.in_block and total.blocks > 0
         if total is not None and (adding or total.core.terms()):
             collect = None if adding else _tensors.DTYPE_NUMBERS[total.weight.dtype]
-            exported, report = total.core.backward(step, self.trained.weight, collect, *arguments)
-            total.tidy()
+            results, report = total.core.backward(step, self.trained.weight, collect, *arguments)
+            total.unregister_if_empty()
         else:
-            exported, report = step.backward(*arguments)
+            results, report = step.backward(*arguments)
         sampling.note_backward(report["sampling"])
         if self.trace:
             self.trace.backward.append(tracing.Report(**report))
-        gradients = {name: _tensors.adopt(value, self.device) for name, value in exported.items()}
+        gradients = {
+            name: _tensors.from_core(value, self.device) for name, value in results.items()
+        }
         if adding and total is not None and total.weight.grad is None:
             # Without a `.grad` to watch, `zero_grad` would go unnoticed.
             gradients[self.trained.weight] = torch.zeros_like(total.weight)
@@ -110,7 +124,9 @@ class _Function(torch.autograd.Function):
         outputs, step = call.forward(inputs)
         assert step is not None
         needed = {name: inputs[name] for name in step.needs()}
-        # Constants are rarely read again, so a change to one must not fail every backward pass.
+        # Autograd raises if a saved tensor changes in place. Backward seldom reads a constant, such
+        # as a teacher's weight, so those are kept apart with their versions. One that has changed
+        # is withheld from the core, which raises only if it does need it.
         ctx.saved_names = [n for n in needed if n in call.trained and not needed[n].is_inference()]
         ctx.save_for_backward(*(needed.pop(name) for name in ctx.saved_names))
         ctx.constants = {name: (value, _tensors.version(value)) for name, value in needed.items()}
@@ -124,9 +140,10 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     @uncompiled
-    def backward(ctx: Any, *flowing: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise InvalidArgumentError("create_graph: got True, but lossd has no second derivative")
+        _derivatives.refuse_transforms()
         call: _Call = ctx.call
         saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
         saved |= {
@@ -134,18 +151,21 @@ class _Function(torch.autograd.Function):
         }
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.constants = {}
-        inputs = {name: value for name, value in saved.items() if _tensors.has_memory(value)}
+        inputs = {name: value for name, value in saved.items() if _tensors.has_storage(value)}
         upstream = {
             name: _tensors.materialise(f"the gradient of {name}", value)
-            for name, value in zip(call.outputs, flowing, strict=True)
+            for name, value in zip(call.outputs, grad_outputs, strict=True)
             if value is not None and name in call.differentiable
         }
+        _derivatives.refuse_tangents({f"the gradient of {n}": g for n, g in upstream.items()})
         # Autograd casts a float32 gradient to its input's type.
         gradients = call.backward(ctx.step, inputs, upstream)
         return None, None, *(gradients.get(name) for name in ctx.names)
 
 
-def _casts(models: Sequence[Model], inputs: Mapping[str, Tensor | Head]) -> dict[str, torch.dtype]:
+def _casts(
+    models: Sequence[InputNames], inputs: Mapping[str, Tensor | Head]
+) -> dict[str, torch.dtype]:
     """A product runs in the autocast type if autocast is on, else in the hidden states' type."""
     casts = {}
     for model in models:
@@ -164,7 +184,7 @@ def _casts(models: Sequence[Model], inputs: Mapping[str, Tensor | Head]) -> dict
 def run(
     loss: dict[str, Any],
     given: Mapping[str, object],
-    models: Sequence[Model],
+    models: Sequence[InputNames],
     differentiable: Sequence[str] = ("loss",),
 ) -> tuple[dict[str, Tensor], list[str]]:
     """Returns a loss's outputs by name, and its warnings.
@@ -175,6 +195,9 @@ def run(
         models: the model that is trained, then perhaps a reference or a teacher.
         differentiable: the outputs that have a gradient.
     """
+    _derivatives.refuse_transforms()
+    for options in loss.values():
+        _derivatives.refuse_trainable_options(options)
     trained = models[0]
     heads = {m.weight: head for m in models if isinstance(head := given.get(m.weight), Head)}
     inputs = {
@@ -182,6 +205,8 @@ def run(
         for name, value in given.items()
         if (value is not None or name == trained.hidden) and name not in heads
     }
+    if differentiable:
+        _derivatives.refuse_tangents({name: inputs[name] for name in trained if name in inputs})
     casts = _casts(models, {**inputs, **heads})
     device = inputs[trained.hidden].device
     call = _Call(
@@ -202,15 +227,14 @@ def run(
                 call.gradients[name] = _tensors.DTYPE_NUMBERS[dtype]
     if trained.weight in call.gradients and inputs[trained.weight].is_leaf:
         call.weight = inputs[trained.weight]
-        if (total := _sums.find(call.weight)) is not None:
+        if (total := _gradient_sums.find(call.weight)) is not None:
             call.gradients[trained.weight] = _tensors.DTYPE_NUMBERS[torch.float32]
             call.in_block = total.blocks > 0
             total.steps += 1
 
     if call.gradients:
         values = (
-            value.detach() if value.requires_grad and name not in call.gradients else value
-            for name, value in inputs.items()
+            value if name in call.gradients else value.detach() for name, value in inputs.items()
         )
         outputs = _Function.apply(call, list(inputs), *values)
     else:

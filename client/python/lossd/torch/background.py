@@ -14,8 +14,9 @@ from typing import Generic, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from lossd import _tensors
 from lossd.errors import InvalidArgumentError
-from lossd.torch import _tensors, sampling
+from lossd.torch import sampling
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -23,13 +24,13 @@ T = TypeVar("T")
 
 @functools.lru_cache(maxsize=1)
 def _threads(pid: int) -> ThreadPoolExecutor:
-    """By process, as threads do not survive a fork."""
+    """The pool is keyed by process id, because a forked child does not inherit its threads."""
     return ThreadPoolExecutor(4, "lossd")
 
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all calls, as PyTorch caches memory by stream."""
+    """All calls share a stream, because PyTorch's allocator reuses memory only within one."""
     return torch.cuda.Stream(device)
 
 
@@ -46,7 +47,7 @@ def _tensors_in(value: object) -> Iterator[Tensor]:
 
 
 def _modes() -> list[contextlib.AbstractContextManager[object]]:
-    """This thread's, for another to enter."""
+    """This thread's inference, gradient and autocast modes, as contexts for a worker to enter."""
     modes: list[contextlib.AbstractContextManager[object]] = [
         torch.inference_mode(torch.is_inference_mode_enabled()),
         torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad(),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lossd.torch._module import LossModule
-from lossd.torch._tensors import Weight
+from lossd.torch._step import Weight
 
 
 @dataclasses.dataclass
@@ -29,6 +29,7 @@ class FusedLinearCrossEntropyLoss(LossModule):
     """Cross-entropy through the head. `accum_dtype` has no effect: sums are always float32."""
 
     _kind = "linear_cross_entropy"
+    _tensor_options = ("ce_weight",)
 
     def __init__(
         self,
@@ -79,6 +80,7 @@ class CrossEntropyLoss(LossModule):
     """Cross-entropy of [N, V] logits, which are left unchanged."""
 
     _kind = "cross_entropy"
+    _tensor_options = ("weight",)
 
     def __init__(
         self,

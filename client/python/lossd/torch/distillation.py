@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from lossd.torch._module import LossModule
-from lossd.torch._step import Model
-from lossd.torch._tensors import Weight
+from lossd.torch._step import InputNames, Weight
 
 _MODELS = (
-    Model("student_input", "student_weight", "student_bias"),
-    Model("teacher_input", "teacher_weight", "teacher_bias"),
+    InputNames("student_input", "student_weight", "student_bias"),
+    InputNames("teacher_input", "teacher_weight", "teacher_bias"),
 )
 
 

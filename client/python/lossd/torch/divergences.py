@@ -5,14 +5,14 @@ from __future__ import annotations
 from torch import Tensor
 
 from lossd.torch._module import LossModule
-from lossd.torch._step import Model
+from lossd.torch._step import InputNames
 
 
 class KLDIVLoss(LossModule):
     """KL divergence of the log-probabilities `y_pred` from `y_true`, as torch.nn.KLDivLoss."""
 
     _kind = "kl_div"
-    _models = (Model("y_pred"),)
+    _models = (InputNames("y_pred"),)
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class JSD(LossModule):
     """Jensen-Shannon divergence of log-probabilities: KL(p, q) at beta 0 and KL(q, p) at 1."""
 
     _kind = "jsd"
-    _models = (Model("log_q"),)
+    _models = (InputNames("log_q"),)
 
     def __init__(self, beta: float = 0.5, ignore_index: int = -100) -> None:
         super().__init__(beta=beta, ignore_index=ignore_index)
@@ -49,7 +49,7 @@ class TVDLoss(LossModule):
     """Total variation distance of probabilities."""
 
     _kind = "tvd"
-    _models = (Model("p"),)
+    _models = (InputNames("p"),)
 
     def __init__(self, reduction: str = "batchmean", ignore_index: int = -100) -> None:
         super().__init__(reduction=reduction, ignore_index=ignore_index)

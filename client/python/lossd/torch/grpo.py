@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch.distributed as dist
 from torch import Tensor
 
-from lossd.torch import _tensors
+from lossd import _tensors
 from lossd.torch._module import LossModule, as_tensor
-from lossd.torch._tensors import Weight
+from lossd.torch._step import Weight
 
 
 def _items_per_process(total: Tensor | None, mask: Tensor, hidden: Tensor) -> Tensor | None:

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from lossd.errors import InvalidArgumentError
 from lossd.torch import _step
-from lossd.torch._step import Model
-from lossd.torch._tensors import Weight
+from lossd.torch._step import InputNames, Weight
 
 
 @dataclasses.dataclass
@@ -62,7 +61,7 @@ def logprobs(
     results, _ = _step.run(
         {"logprobs": options},
         {"hidden": hidden, "weight": weight, "ids": ids, "bias": bias, "mask": mask},
-        [Model("hidden", "weight", "bias")],
+        [InputNames("hidden", "weight", "bias")],
         [name for name in ("logp", "entropy") if name in outputs],
     )
     return Logprobs(**results)
@@ -96,8 +95,8 @@ def divergence(
         "teacher_logit_scale": teacher_logit_scale,
         "teacher_softcap": teacher_softcap,
     }
-    student = Model("student_hidden", "student_weight", "student_bias")
-    teacher = Model("teacher_hidden", "teacher_weight", "teacher_bias")
+    student = InputNames("student_hidden", "student_weight", "student_bias")
+    teacher = InputNames("teacher_hidden", "teacher_weight", "teacher_bias")
     tensors = (
         student_hidden,
         student_weight,

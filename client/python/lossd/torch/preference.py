@@ -9,7 +9,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from lossd.torch._module import LossModule, as_tensor
-from lossd.torch._tensors import Weight
+from lossd.torch._step import Weight
 
 _PAIRED = (
     "chosen_logps",
@@ -31,7 +31,7 @@ _KTO = (
 )
 
 
-def _nest(
+def _loss_and_metrics(
     outputs: dict[str, Tensor], metrics: tuple[str, ...]
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
     return outputs["loss"], tuple(outputs[name] for name in metrics)
@@ -78,7 +78,7 @@ class FusedLinearDPOLoss(LossModule):
         ref_weight: Weight | None = None,
         ref_bias: Tensor | None = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        return _nest(
+        return _loss_and_metrics(
             self._run(
                 lin_weight=lin_weight,
                 _input=_input,
@@ -124,7 +124,7 @@ class FusedLinearCPOLoss(LossModule):
         target: Tensor,
         bias: Tensor | None = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        return _nest(
+        return _loss_and_metrics(
             self._run(lin_weight=lin_weight, _input=_input, target=target, bias=bias), _PAIRED
         )
 
@@ -161,7 +161,7 @@ class FusedLinearSimPOLoss(LossModule):
         target: Tensor,
         bias: Tensor | None = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        return _nest(
+        return _loss_and_metrics(
             self._run(lin_weight=lin_weight, _input=_input, target=target, bias=bias), _PAIRED
         )
 
@@ -189,7 +189,7 @@ class FusedLinearORPOLoss(LossModule):
         bias: Tensor | None = None,
         nll_target: Tensor | None = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        return _nest(
+        return _loss_and_metrics(
             self._run(
                 lin_weight=lin_weight,
                 _input=_input,
@@ -234,7 +234,7 @@ class FusedLinearKTOLoss(LossModule):
         ref_bias: Tensor | None = None,
         kl: Tensor | float | None = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        return _nest(
+        return _loss_and_metrics(
             self._run(
                 _input=_input,
                 lin_weight=lin_weight,

@@ -16,7 +16,8 @@ import torch
 from lossd.errors import InvalidArgumentError, LossdWarning
 
 _DEFAULT_THRESHOLD = 2.0**-12
-_OBSTACLES = {
+# Why a step got exact gradients, by the `exact_because` of its `SamplingReport`.
+_FALLBACK_REASONS = {
     "flat_rows": "its rows are so flat that dense products are faster",
     "workspace": "its entries would not fit the workspace",
     "loss": "distillation and losses on given matrices are not sampled",
@@ -46,7 +47,8 @@ class _Mode:
     calls: Iterator[int]
 
 
-# Without a seed of their own, all modes count on together, so that no draw comes twice.
+# A step's random draws follow from (seed, call number). Modes without a seed of their own all use
+# PyTorch's, so they share one counter: otherwise a new mode would repeat an earlier one's draws.
 _unseeded_calls = itertools.count()
 _chosen: _Mode | None = None
 _pinned: contextvars.ContextVar[_Mode] = contextvars.ContextVar("mode")
@@ -106,11 +108,11 @@ class backward_mode:
 
 
 def last_sampling() -> Sampling | None:
-    """Of this process's latest backward pass through lossd. None if that was exact."""
+    """What this process's latest backward pass through lossd sampled. None if it was exact."""
     return _latest
 
 
-def _present() -> _Mode:
+def _current_mode() -> _Mode:
     if mode := _pinned.get(_chosen):
         return mode
     text = os.environ.get("LOSSD_BACKWARD", "").strip().lower() or "exact"
@@ -122,7 +124,7 @@ def pin_mode() -> None:
 
     The context's call numbers are fixed now, so that its draws do not depend on threads' timing.
     """
-    mode = _present()
+    mode = _current_mode()
     if mode.sampled:
         first = next(mode.calls)
         calls = (hash((first, later)) % 2**64 if later else first for later in itertools.count())
@@ -132,7 +134,7 @@ def pin_mode() -> None:
 
 def next_request() -> dict[str, Any]:
     """The `Sampling` message for a step with gradients, or nothing for exact ones."""
-    mode = _present()
+    mode = _current_mode()
     if not mode.sampled:
         return {}
     seed = torch.initial_seed() if mode.seed is None else int(mode.seed)
@@ -140,16 +142,17 @@ def next_request() -> dict[str, Any]:
 
 
 def warn_if_exact(report: Mapping[str, Any] | None) -> None:
-    """Takes a `SamplingReport`."""
-    obstacle = report and report["exact_because"]
-    if obstacle and obstacle not in _warned:
-        _warned.add(obstacle)
-        reason = _OBSTACLES.get(obstacle, obstacle)
+    """Warns, once for each cause, if a `SamplingReport` says that the step was not sampled."""
+    cause = report and report["exact_because"]
+    if cause and cause not in _warned:
+        _warned.add(cause)
+        reason = _FALLBACK_REASONS.get(cause, cause)
         message = f"a step gets exact gradients, not sampled ones, as {reason}"
         warnings.warn(message, LossdWarning, stacklevel=2)
 
 
 def note_backward(report: Mapping[str, Any] | None) -> None:
+    """Records a backward pass's `SamplingReport` for `last_sampling`."""
     global _latest
     _latest = None
     warn_if_exact(report)

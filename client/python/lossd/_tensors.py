@@ -6,12 +6,10 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 
 from lossd import _core
 from lossd.errors import InvalidArgumentError
-from lossd.head import Head
-
-Weight = Tensor | Head
 
 COMPUTE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # In the order of DType in tensor.proto, which counts from 1.
@@ -28,12 +26,13 @@ _DTYPES = (
 DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES, 1)}
 
 
-def has_memory(tensor: Tensor) -> bool:
+def has_storage(tensor: Tensor) -> bool:
     """False after FSDP has freed a parameter's storage, which leaves its shape as it was."""
     return tensor.numel() == 0 or tensor.untyped_storage().nbytes() > 0
 
 
 def version(tensor: Tensor) -> int:
+    """The count of in-place changes that autograd keeps. Inference tensors have none."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -44,6 +43,9 @@ def check(name: str, value: object) -> Tensor:
         want = "its weight; merge a LoRA adapter into the head first, as `.weight` leaves it out"
     elif not isinstance(value, Tensor):
         got, want = type(value).__name__, "a tensor"
+    elif _functorch.is_functorch_wrapped_tensor(value) or _functorch.is_legacy_batchedtensor(value):
+        got = "a tensor of a torch.func transform, or one batched by vmap or `is_grads_batched`"
+        want = "a plain one; use backward() or torch.autograd.grad, for one gradient at a time"
     elif type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         got = f"a {type(value).__name__}"
         want = "a plain tensor; gather a sharded one and dequantise a quantised one first"
@@ -51,7 +53,7 @@ def check(name: str, value: object) -> Tensor:
         got, want = f"a {value.layout} tensor on {value.device}", "a dense one on a CPU or CUDA GPU"
     elif value.dtype not in DTYPE_NUMBERS:
         got, want = str(value.dtype), "a 16-bit or wider float, an integer or bool"
-    elif not has_memory(value):
+    elif not has_storage(value):
         got, want = "a tensor whose memory was freed", "one that FSDP or ZeRO-3 has gathered"
     else:
         return value
@@ -64,10 +66,10 @@ def materialise(name: str, gradient: Tensor) -> Tensor:
         gradient = gradient.trigger_wait()
     if gradient._is_zerotensor():
         gradient = torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
-    return check(name, gradient.to_dense())
+    return check(name, gradient if gradient.layout == torch.strided else gradient.to_dense())
 
 
-def dense(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def contiguous(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """The tensor itself if it is contiguous and of that type, else a copy that is."""
     if dtype is not None and dtype != tensor.dtype:
         tensor = tensor.detach().to(dtype, memory_format=torch.contiguous_format)
@@ -76,23 +78,24 @@ def dense(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return tensor.detach().resolve_neg().contiguous()
 
 
-def borrow(tensors: Mapping[str, Tensor]) -> dict[str, _core.Borrowed]:
-    """Describes dense tensors, which the caller must keep alive."""
+def views(tensors: Mapping[str, Tensor]) -> dict[str, _core.TensorView]:
+    """Describes contiguous tensors to the core, by address. The caller must keep them alive."""
     return {
         name: (tensor.data_ptr(), DTYPE_NUMBERS[tensor.dtype], tensor.shape, tensor.get_device())
         for name, tensor in tensors.items()
     }
 
 
-def adopt(exported: _core.Exported, device: torch.device) -> Tensor:
-    memory, number, shape = exported
+def from_core(result: _core.OwnedTensor, device: torch.device) -> Tensor:
+    """Gives a result's bytes their dtype and shape, without a copy if they are on `device`."""
+    memory, number, shape = result
     if memory is None:
         return torch.empty(shape, dtype=_DTYPES[number - 1], device=device)
     # Autograd forbids in-place changes, such as `loss /= n`, to a view that a Function returns.
     return memory.view(_DTYPES[number - 1]).view(shape).detach().to(device)
 
 
-def where(device: torch.device) -> _core.Where:
+def device_context(device: torch.device) -> _core.DeviceContext:
     """Work goes onto PyTorch's current stream, with memory from PyTorch's allocator."""
     if device.type == "cpu":
         return -1, 0, None

@@ -20,44 +20,49 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from lossd import _core
+from lossd import _core, _tensors
 from lossd.errors import Error, InvalidArgumentError, LossdWarning
-from lossd.torch import _tensors
 
-_sums: dict[int, Sum] = {}  # by the id of the weight
+_sums: dict[int, GradientSum] = {}  # by the id of the weight
 
 
-class Sum:
-    """Exists while a block is open, and then for as long as the server has terms."""
+class GradientSum:
+    """The part of one weight's gradient that a server holds, and the guards on its `.grad`.
+
+    It is registered while an `accumulate` block is open, and after that until a backward pass has
+    collected the sum. `core.terms()` counts the micro-batches in the sum.
+    """
 
     def __init__(self, client: _core.Client, weight: Tensor) -> None:
         self.client = client
         self.weight = weight
         self.core = _core.GradientSum()
-        self.blocks = 0
-        self.steps = 0
-        self.told = False  # an error has said that the gradients are incomplete
-        self._seen: tuple[weakref.ref[Tensor], int] | None = None  # as autograd left `.grad`
-        self._hook = weight.register_post_accumulate_grad_hook(self._note)
+        self.blocks = 0  # `accumulate` blocks that are open
+        self.steps = 0  # losses that were given this weight
+        self.reported = False  # an error has already said that the gradient is incomplete
+        # `weight.grad` and its version after the latest backward pass.
+        self._snapshot: tuple[weakref.ref[Tensor], int] | None = None
+        self._hook = weight.register_post_accumulate_grad_hook(self._take_snapshot)
 
-    def _note(self, weight: Tensor) -> None:
+    def _take_snapshot(self, weight: Tensor) -> None:
         grad = weight.grad
         if self.core.terms() and grad is not None:
-            self._seen = weakref.ref(grad), grad._version
+            self._snapshot = weakref.ref(grad), grad._version
 
-    def _disturbed(self) -> bool:
-        if self._seen is None or not self.core.terms():
+    def _grad_was_changed(self) -> bool:
+        if self._snapshot is None or not self.core.terms():
             return False
         grad = self.weight.grad
-        # Views of one of DDP's buckets share a version.
+        # With `gradient_as_bucket_view`, DDP makes many gradients views of one buffer. They share
+        # a version counter, so a view's may have moved because of another parameter.
         return (
             grad is None
-            or grad is not self._seen[0]()
-            or (grad._version != self._seen[1] and not grad._is_view())
+            or grad is not self._snapshot[0]()
+            or (grad._version != self._snapshot[1] and not grad._is_view())
         )
 
-    def uncollected(self, when: str) -> Error:
-        self.told = True
+    def uncollected_error(self, when: str) -> Error:
+        self.reported = True
         state = "was lost" if self.core.lost() else "was still on the server"
         error = Error(
             f"accumulate: the sum of {self.core.terms()} gradients of the head {state} "
@@ -67,28 +72,35 @@ class Sum:
         return error
 
     def check(self) -> None:
-        """Starts afresh if the trainer has cleared its gradients, and raises unless it knew why."""
-        if not self._disturbed():
+        """Raises if `.grad` was changed while the server held a part of it.
+
+        Clearing `.grad` also discards the sum. That is no error once the trainer has been told
+        that the gradient is incomplete, since it is how a trainer skips the failed step.
+        """
+        if not self._grad_was_changed():
             return
-        known = self.told or self.core.lost()
-        error = self.uncollected("its .grad was cleared or changed")
+        known = self.reported or self.core.lost()
+        error = self.uncollected_error("its .grad was cleared or changed")
         cleared = self.weight.grad is None or not self.weight.grad.any()
         if cleared:
             self.core.discard()
-            self.tidy()
+            self.unregister_if_empty()
         if not (known and cleared):
             raise error
 
-    def tidy(self) -> None:
+    def unregister_if_empty(self) -> None:
         if self.core.terms():
             return
-        self._seen, self.told = None, False
+        self._snapshot, self.reported = None, False
         if not self.blocks and _sums.get(id(self.weight)) is self:
             self._hook.remove()
             del _sums[id(self.weight)]
 
     def reaches_grad(self) -> bool:
-        """During a backward pass: false under `autograd.grad`, or `inputs` without the weight."""
+        """Whether the running backward pass accumulates into `weight.grad`.
+
+        It does not under `autograd.grad`, or under `backward(inputs=...)` without the weight.
+        """
         node = torch.autograd.graph.get_gradient_edge(self.weight).node
         try:
             return bool(torch._C._will_engine_execute_node(node))
@@ -96,7 +108,8 @@ class Sum:
             return False
 
 
-def find(weight: object) -> Sum | None:
+def find(weight: object) -> GradientSum | None:
+    """The weight's sum, if it still has one after `check`."""
     total = _sums.get(id(weight))
     if total is not None:
         total.check()
@@ -105,12 +118,14 @@ def find(weight: object) -> Sum | None:
 
 @functools.cache
 def _watch_optimisers() -> None:
+    """Makes every optimiser refuse to step a weight whose sum is still on a server."""
+
     def refuse(optimiser: torch.optim.Optimizer) -> None:
         for total in list(_sums.values()):
             if total.core.terms() and any(
                 each is total.weight for group in optimiser.param_groups for each in group["params"]
             ):
-                raise total.uncollected("the optimiser took its step")
+                raise total.uncollected_error("the optimiser took its step")
 
     def before(optimiser: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         # A closure runs the last micro-batch inside the step.
@@ -135,27 +150,27 @@ def _check_weight(weight: Tensor) -> None:
 def accumulate(client: _core.Client, weight: Tensor) -> Iterator[None]:
     _check_weight(weight)
     _watch_optimisers()
-    total = _sums[id(weight)] = find(weight) or Sum(client, weight)
+    total = _sums[id(weight)] = find(weight) or GradientSum(client, weight)
     steps = total.steps
     total.blocks += 1
     try:
         yield
     finally:
         total.blocks -= 1
-        total.tidy()
+        total.unregister_if_empty()
     if total.steps == steps and torch.is_grad_enabled():
         message = "accumulate: no loss in the block was given this very tensor as its head"
         warnings.warn(message, LossdWarning, stacklevel=3)
 
 
-def abandon(client: _core.Client) -> None:
-    """For a client that closes. Raises if it leaves a sum behind that nobody was told of."""
+def discard_all(client: _core.Client) -> None:
+    """Discards a closing client's sums. Raises if no error has yet reported one as incomplete."""
     error = None
     for total in list(_sums.values()):
         if total.client is client and total.core.terms():
-            if not (total.told or total.core.lost()):
-                error = total.uncollected("the client was closed")
+            if not (total.reported or total.core.lost()):
+                error = total.uncollected_error("the client was closed")
             total.core.discard()
-            total.tidy()
+            total.unregister_if_empty()
     if error is not None:
         raise error
