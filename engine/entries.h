@@ -32,7 +32,7 @@ class Columns : public Lines {
     starts = starts_.data();
     indices = indices_.data();
     values = values_.data();
-    backend.RunSparse(SortByColumn{in, *this});
+    backend.Run(SortByColumn{in, *this});
   }
 
  private:

@@ -7,51 +7,53 @@
 #include <utility>
 
 #include "base/fail.h"
-#include "engine/engine_step.h"
+#include "engine/lookup.h"
+#include "engine/loss_step.h"
 #include "engine/scorers/bound_model.h"
+#include "kernels/rows/gradient.h"
 
 namespace lossd {
 namespace {
 
-class MatrixStep : public EngineStep {
+class MatrixStep : public LossStep {
  public:
-  using EngineStep::EngineStep;
+  using LossStep::LossStep;
 
  private:
   const std::string& input() const { return task().model.hidden; }
-  bool has_terms() const { return task().differentiable.at("loss").size() == 2; }
+  bool has_terms() const { return task().outputs.at("loss").shape.size() == 2; }
 
-  Result RunForward(const Call& call) override {
+  EngineResult RunForward(const Call& call) override {
     Tensor terms;
     if (has_terms())
-      terms = Allocated(call.backend, {DType::kF32, task().differentiable.at("loss")});
+      terms = Allocated(call.backend, {DType::kF32, task().outputs.at("loss").shape});
     Tensor gradient;
-    if (Wants(input()) && task().reduced())
-      gradient = Allocated(call.backend, GradientLike(input()));
-    Run(call, UnitGrads("loss"), {}, MatrixOf(terms), MatrixOf(gradient), true);
-    Result result{loss_->Outputs(*scores_), Report()};
+    if (!gradients_.empty() && task().reduced())
+      gradient = Allocated(call.backend, gradients_.at(input()));
+    Run(call, formula_.UnitGrads("loss"), {}, MatrixOf(terms), MatrixOf(gradient), true);
+    EngineResult result{loss_->Outputs(*formula_.scores()), Report()};
     if (has_terms()) result.outputs["loss"] = terms;
     unit_gradient_ = gradient;
     return result;
   }
 
-  Gradients RunBackward(const Call& call, const TensorMap& upstream) override {
+  EngineGradients RunBackward(const Call& call, const TensorMap& upstream) override {
     Backend& backend = call.backend;
     Tensor gradient = std::exchange(unit_gradient_, {});
     const auto given = upstream.find("loss");
     const bool ready = gradient.owner && given != upstream.end() &&
                        Convert<double>(OnHost(backend, given->second))[0] == 1;
-    if (!gradient.owner) gradient = Allocated(backend, GradientLike(input()));
+    if (!gradient.owner) gradient = Allocated(backend, gradients_.at(input()));
     if (has_terms() && given != upstream.end()) {
       if (!IsCompute(given->second.dtype)) {
         Refuse("upstream['loss'].dtype: got {}, want float32", NameOf(given->second.dtype));
       }
       const Tensor factors = OnDevice(backend, given->second);
-      Run(call, UnitGrads("loss"), MatrixOf(factors), {}, MatrixOf(gradient), false);
+      Run(call, formula_.UnitGrads("loss"), MatrixOf(factors), {}, MatrixOf(gradient), false);
     } else if (!ready) {
-      Run(call, Seeds(upstream, backend), {}, {}, MatrixOf(gradient), false);
+      Run(call, formula_.RowGrads(upstream, backend), {}, {}, MatrixOf(gradient), false);
     }
-    return {{{input(), gradient}}, Report()};
+    return {{{{input(), gradient}}, Report()}};
   }
 
   // The kernels cover masked rows too, to write their zeros.
@@ -73,13 +75,13 @@ class MatrixStep : public EngineStep {
       const LogitOptions options{{}, task().model.transform, AsRow(weights, x.cols), task().extras};
       backend.Run(
           CrossEntropyRows{x, options, targets.data(), grads.data(), stats.data(), gradient});
-      if (fetch) scores_->stats = LiveOf(stats, backend);
+      if (fetch) formula_.scores()->stats = LiveOf(stats, backend);
     } else {
       const Matrix y = MatrixOf(OnBackend(call.inputs, task().other->hidden, backend));
       const DeviceArray<float> sums(backend, x.rows);
       backend.Run(PairwiseRows{task().pairwise, x, y, targets.data(), grads.data(), upstream,
                                sums.data(), terms, gradient});
-      if (fetch) scores_->sums = LiveOf(sums, backend);
+      if (fetch) formula_.scores()->sums = LiveOf(sums, backend);
     }
   }
 
@@ -106,8 +108,8 @@ class MatrixStep : public EngineStep {
 
 }  // namespace
 
-std::shared_ptr<EngineStep> MakeMatrixStep(std::unique_ptr<Loss> loss, const Request& request,
-                                           std::shared_ptr<Workspace> workspace) {
+std::shared_ptr<LossStep> MakeMatrixStep(std::unique_ptr<Loss> loss, const Request& request,
+                                         std::shared_ptr<Workspace> workspace) {
   return std::make_shared<MatrixStep>(std::move(loss), request, std::move(workspace));
 }
 

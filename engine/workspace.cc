@@ -4,7 +4,7 @@
 #include <exception>
 #include <utility>
 
-#include "engine/ranks.h"
+#include "engine/votes.h"
 #include "lossd/error.h"
 
 namespace lossd {
@@ -17,18 +17,18 @@ constexpr int64_t kSmallestRetry = 16 << 20;
 }  // namespace
 
 struct Workspace::Entry {
-  Cache cache;
+  PlanSlot plan;
   int64_t counted = 0;
   std::shared_ptr<std::atomic<int64_t>> total;
 
   void Empty() {
-    cache = {};
+    plan = nullptr;
     *total -= std::exchange(counted, 0);
   }
   ~Entry() { Empty(); }
 };
 
-void Workspace::Run(const Context& context, const std::function<void(int64_t)>& work) {
+void Workspace::Run(const EngineContext& context, const std::function<void(int64_t)>& work) {
   if (runner_ == std::this_thread::get_id()) {
     throw Error(Code::kFailedPrecondition, "lossd was called from a signal handler during a call");
   }
@@ -42,11 +42,12 @@ void Workspace::Run(const Context& context, const std::function<void(int64_t)>& 
     calls_since_shortage_ = 0;
   }
   std::exception_ptr shortage;
-  // With ranks, this also meets any that failed before it came here, and so will not try again.
-  for (int64_t bytes = Agreed(context.ranks, usable_);;) {
+  // When sharded, this first barrier lies outside the loop: a rank that failed before it came here
+  // will not try again, so its error must end the call.
+  for (int64_t bytes = Agreed(context.votes, usable_);;) {
     try {
       const auto attempt = [&] { work(bytes); };
-      context.ranks != nullptr ? context.ranks->Together(attempt) : attempt();
+      context.votes != nullptr ? context.votes->Together(attempt) : attempt();
       if (bytes < usable_) calls_since_shortage_ = 0;
       usable_ = bytes;
       return;
@@ -55,9 +56,9 @@ void Workspace::Run(const Context& context, const std::function<void(int64_t)>& 
     }
     bool evicted = false;
     while (EvictOldest()) evicted = true;
-    evicted = !OnAll(context.ranks, !evicted);
+    evicted = !OnAll(context.votes, !evicted);
     if (!evicted) bytes /= 2;
-    bytes = Agreed(context.ranks, bytes < std::min(kSmallestRetry, usable_) ? 0 : bytes);
+    bytes = Agreed(context.votes, bytes < std::min(kSmallestRetry, usable_) ? 0 : bytes);
     if (bytes == 0) std::rethrow_exception(shortage);
   }
 }
@@ -72,21 +73,21 @@ void Workspace::MakeRoom(int64_t bytes) {
   }
 }
 
-std::shared_ptr<Cache> Workspace::Keep(Cache cache) {
-  std::erase_if(caches_, [](const auto& entry) { return entry.expired(); });
+std::shared_ptr<PlanSlot> Workspace::Keep(std::shared_ptr<Plan> plan, int64_t bytes) {
+  std::erase_if(entries_, [](const auto& entry) { return entry.expired(); });
   const auto entry = std::make_shared<Entry>();
-  entry->counted = cache.bytes;
+  entry->counted = bytes;
   entry->total = kept_bytes_;
-  entry->cache = std::move(cache);
+  entry->plan = std::move(plan);
   *kept_bytes_ += entry->counted;
-  caches_.push_back(entry);
-  return {entry, &entry->cache};
+  entries_.push_back(entry);
+  return {entry, &entry->plan};
 }
 
 bool Workspace::EvictOldest() {
-  while (!caches_.empty()) {
-    const std::shared_ptr<Entry> entry = caches_.front().lock();
-    caches_.pop_front();
+  while (!entries_.empty()) {
+    const std::shared_ptr<Entry> entry = entries_.front().lock();
+    entries_.pop_front();
     if (entry) {
       entry->Empty();
       return true;

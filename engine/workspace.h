@@ -1,4 +1,4 @@
-// The limit on one device's scratch memory, and the caches that steps keep within it.
+// The limit on one device's scratch memory, and what open steps keep within it.
 #pragma once
 
 #include <atomic>
@@ -7,23 +7,15 @@
 #include <mutex>
 #include <thread>
 
-#include "kernels/arrays.h"
-#include "lossd/executor.h"
+#include "engine/context.h"
 
 namespace lossd {
 
-class Sample;
+class Plan;
 
-// What a step keeps for its Backward. Eviction empties it.
-struct Cache {
-  Scratch kept;    // the keep plan's matrix
-  Scratch early;   // the fp32 product of its first rows with the weight
-  Scratch hidden;  // the row-chunk plan's fp32 sums
-  Scratch weight;
-  Scratch bias;
-  std::shared_ptr<Sample> sample;  // the sampled plan's entries
-  int64_t bytes = 0;
-};
+// Where a step's Plan waits for its Backward. Eviction destroys the plan, and with it what it
+// keeps.
+using PlanSlot = std::shared_ptr<Plan>;
 
 // Runs one call at a time. Steps may be dropped at any moment, from any thread.
 class Workspace {
@@ -31,13 +23,13 @@ class Workspace {
   explicit Workspace(int64_t limit) : limit_(limit), usable_(limit) {}
 
   // Runs `work` with the number of bytes that it may use. When memory runs out, it is run again
-  // after evicting every cache, then with less and less.
-  void Run(const Context& context, const std::function<void(int64_t)>& work);
+  // after evicting every plan, then with less and less.
+  void Run(const EngineContext& context, const std::function<void(int64_t)>& work);
 
-  // For `work` to call. Evicts the oldest caches until `bytes` more fit.
+  // For `work` to call. Evicts the oldest plans until `bytes` more fit.
   void MakeRoom(int64_t bytes);
-  // For `work` to call. The cache counts until it is dropped or evicted.
-  std::shared_ptr<Cache> Keep(Cache cache);
+  // For `work` to call. The plan's `bytes` count until the slot is dropped or evicted.
+  std::shared_ptr<PlanSlot> Keep(std::shared_ptr<Plan> plan, int64_t bytes);
 
   // For `work` to call. A second stream, on which the host is served while the first computes.
   std::unique_ptr<Backend> OpenSide(Device device);
@@ -56,10 +48,10 @@ class Workspace {
 
   std::timed_mutex running_;
   std::atomic<std::thread::id> runner_;
-  int64_t usable_;                           // guarded by running_; below limit_ after a shortage
-  void* side_stream_ = nullptr;              // guarded by running_
-  int calls_since_shortage_ = 0;             // guarded by running_
-  std::deque<std::weak_ptr<Entry>> caches_;  // guarded by running_; oldest first
+  int64_t usable_;                            // guarded by running_; below limit_ after a shortage
+  void* side_stream_ = nullptr;               // guarded by running_
+  int calls_since_shortage_ = 0;              // guarded by running_
+  std::deque<std::weak_ptr<Entry>> entries_;  // guarded by running_; oldest first
 };
 
 }  // namespace lossd

@@ -1,5 +1,6 @@
 #include "kernels/arrays.h"
 
+#include "kernels/rows/combine.h"
 #include "kernels/spread.h"
 
 namespace lossd {

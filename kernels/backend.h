@@ -7,24 +7,27 @@
 
 #include "kernels/digest.h"
 #include "kernels/host_task.h"
-#include "kernels/rows/combine.h"
-#include "kernels/rows/distil.h"
-#include "kernels/rows/gradient.h"
-#include "kernels/rows/pairwise.h"
-#include "kernels/rows/refine.h"
-#include "kernels/rows/score.h"
-#include "kernels/rows/staged.h"
+#include "kernels/matrix.h"
+#include "kernels/profile.h"
 #include "lossd/memory.h"
 
 namespace lossd {
 
+// A kernel is a struct of its arguments. They are only named here, so that a file compiles just the
+// kernels that it runs. kernels/rows and kernels/sparse define them.
+template <class Kernel>
+struct Staged;
 using RowKernel =
-    std::variant<CombineRows, ScoreLogits, RefineRows, DifferentiateLogits, SetTargets, RescaleKept,
-                 CrossEntropyRows, PairwiseRows, DistilRows, DistilTile, Staged<ScoreLogits>,
-                 Staged<RefineRows>, Staged<DistilRows>>;
+    std::variant<const struct CombineRows*, const struct ScoreLogits*, const struct RefineRows*,
+                 const struct DifferentiateLogits*, const struct SetTargets*,
+                 const struct RescaleKept*, const struct CrossEntropyRows*,
+                 const struct PairwiseRows*, const struct DistilRows*, const struct DistilTile*,
+                 const Staged<ScoreLogits>*, const Staged<RefineRows>*, const Staged<DistilRows>*>;
+using SparseKernel =
+    std::variant<const struct DrawPicks*, const struct PackPicks*, const struct WeighPicks*,
+                 const struct SortByColumn*, const struct SparseProduct*, const struct AddSquare*>;
 
-class Communicator;
-struct SparseKernel;
+class FusedKernels;
 
 // out = scale * op(a) * op(b), plus out itself with `accumulate`. Sums are fp32.
 // a and b share a type. out has that type or fp32, and fp32 if it accumulates.
@@ -48,27 +51,6 @@ struct RowSum {
   bool accumulate = false;
 };
 
-// Kernels that reduce or differentiate logits inside the product, so that they never reach memory.
-class FusedKernels {
- public:
-  virtual ~FusedKernels() = default;
-
-  virtual const char* name() const = 0;
-  virtual bool Accepts(const Matrix& hidden, const Matrix& weight) const = 0;
-  virtual int64_t ScratchPerRow(int64_t vocab) const = 0;
-
-  // A product followed by ScoreLogits. The kept matrix has a scale of its own: see kept_scale.
-  // With peers, `weight` is this rank's slice, and the statistics are the whole rows'.
-  virtual void Score(const Matrix& hidden, const Matrix& weight, const LogitOptions& options,
-                     const int32_t* targets, RowStats* stats, const Matrix& kept,
-                     Communicator* peers) = 0;
-
-  // A product followed by DifferentiateLogits. `weight` is the vocabulary from `first_col` on.
-  virtual void Differentiate(const Matrix& hidden, const Matrix& weight, int first_col,
-                             const LogitOptions& options, const Coefficients* coefficients,
-                             const Matrix& out) = 0;
-};
-
 struct DeviceInfo {
   std::string model;
   int64_t memory_bytes;
@@ -90,9 +72,10 @@ class Backend {
 
   virtual Device device() const = 0;
   virtual DeviceInfo info() const = 0;
+  virtual const DeviceProfile& profile() const = 0;
   // The BLAS behind RunGemm.
   virtual const char* name() const = 0;
-  // Whether products of this type round their running sums toward zero. See RefineRows.
+  // Whether GEMMs of this type round their running sums toward zero. See RefineRows.
   virtual bool Truncates(DType dtype) const = 0;
   // Null if the device has none.
   virtual FusedKernels* fused() { return nullptr; }
@@ -128,8 +111,11 @@ class Backend {
   virtual void WaitFor(const Event& event) = 0;
 
   virtual void RunGemm(const Gemm& gemm) = 0;
-  virtual void Run(const RowKernel& kernel) = 0;
-  virtual void RunSparse(const SparseKernel& kernel) = 0;
+  // A RowKernel or a SparseKernel.
+  template <class Kernel>
+  void Run(const Kernel& kernel) {
+    Dispatch(&kernel);
+  }
   virtual void SumRows(const RowSum& sum) = 0;
   // Both, at once if the device gains by it. Neither may write what the other reads.
   virtual void RunGemmAndSum(const Gemm& gemm, const RowSum& sum) {
@@ -138,6 +124,10 @@ class Backend {
   }
   // Waits. `first_word` is the index of the first 8 bytes within what is being hashed.
   virtual Digest Hash(const void* data, int64_t bytes, int64_t first_word) = 0;
+
+ private:
+  virtual void Dispatch(RowKernel kernel) = 0;
+  virtual void Dispatch(SparseKernel kernel) = 0;
 };
 
 // Cheap enough to call for every request. Loads the CUDA backend on first use.

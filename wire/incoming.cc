@@ -1,7 +1,6 @@
 #include "wire/incoming.h"
 
 #include "base/fail.h"
-#include "engine/losses/registry.h"
 
 namespace lossd::wire {
 namespace {
@@ -57,13 +56,13 @@ int64_t DeclaredBytes(const Announced& announced) {
 }
 
 Incoming::Incoming(const Announced& announced, Backend& backend, FindRegion find_region,
-                   Counter landed, const PlaceHead& place)
+                   Counter landed, const PlaceHead& place, const std::set<std::string>& heads)
     : find_region_(std::move(find_region)),
       landed_(landed ? std::move(landed) : std::make_shared<std::atomic<int64_t>>()) {
   DeclaredBytes(announced);
   for (const auto& [name, message] : announced) {
     Tensor& tensor = tensors_[name] = LayoutOf(name, *message);
-    if (!place || !IsHeadInput(name, tensor.shape)) {
+    if (!place || !heads.contains(name)) {
       tensor =
           message->streamed() ? Allocated(backend, tensor) : FromInline(name, *message, backend);
     } else if (message->streamed()) {

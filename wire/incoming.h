@@ -5,6 +5,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
+#include <set>
 
 #include "kernels/spread.h"
 #include "lossd/error.h"
@@ -41,7 +42,8 @@ class Incoming {
 
   // Allocates all tensors, and fills the inline ones. `landed` counts the bytes as they do.
   Incoming(const Announced& announced, Backend& backend, FindRegion find_region = nullptr,
-           Counter landed = nullptr, const PlaceHead& place = nullptr);
+           Counter landed = nullptr, const PlaceHead& place = nullptr,
+           const std::set<std::string>& heads = {});
 
   const TensorMap& tensors() const { return tensors_; }
   int64_t landed_bytes() const { return *landed_; }

@@ -1,6 +1,7 @@
 #include "lossd/calls.h"
 
-#include "engine/losses/inputs.h"
+#include "base/fail.h"
+#include "engine/losses/roles.h"
 
 namespace lossd::calls {
 namespace {
@@ -20,31 +21,27 @@ class Builder {
     return *this;
   }
 
-  Builder& Trained(const ModelNames& names, const ModelInputs& model) {
-    return Input(names.hidden, model.hidden, model.hidden_gradient)
-        .Input(names.weight, model.weight, model.head_gradient)
-        .Input(names.bias, model.bias, model.head_gradient);
-  }
-
-  Builder& Frozen(const ModelNames& names, const std::optional<ModelInputs>& model) {
-    return model ? Trained(names, {model->hidden, model->weight, model->bias, false, false})
-                 : *this;
-  }
-
-  Builder& Policy(const ModelInputs& policy, const std::optional<ModelInputs>& reference = {}) {
-    return Trained({"_input", "lin_weight", "bias"}, policy)
-        .Frozen({"ref_input", "ref_weight", "ref_bias"}, reference);
-  }
-
-  Builder& Student(const ModelInputs& student, const ModelInputs& teacher,
-                   const std::string& hidden = "input") {
-    return Trained({"student_" + hidden, "student_weight", "student_bias"}, student)
-        .Frozen({"teacher_" + hidden, "teacher_weight", "teacher_bias"}, teacher);
+  // The trained model, and perhaps a reference or a teacher, under the names that the loss
+  // declares.
+  Builder& Models(const ModelInputs& trained, const std::optional<ModelInputs>& other = {}) {
+    const Roles roles = RolesOf(request_.loss);
+    Add(roles.model, trained);
+    if (other) Add(roles.other, {other->hidden, other->weight, other->bias, false, false});
+    return *this;
   }
 
   Request Done() { return std::move(request_); }
 
  private:
+  void Add(const ModelRoles& names, const ModelInputs& model) {
+    if (model.bias && names.bias.empty()) {
+      Refuse("bias: got a tensor, want none, as this loss takes no bias for {}", names.weight);
+    }
+    Input(names.hidden, model.hidden, model.hidden_gradient)
+        .Input(names.weight, model.weight, model.head_gradient)
+        .Input(names.bias, model.bias, model.head_gradient);
+  }
+
   Request request_;
 };
 
@@ -53,7 +50,7 @@ class Builder {
 Request Logprobs(const v1::LogprobsOptions& options, const ModelInputs& model, const Tensor& ids,
                  const Maybe& mask) {
   return Builder(&Loss::mutable_logprobs, options)
-      .Trained({"hidden", "weight", "bias"}, model)
+      .Models(model)
       .Input("ids", ids)
       .Input("mask", mask)
       .Done();
@@ -61,7 +58,7 @@ Request Logprobs(const v1::LogprobsOptions& options, const ModelInputs& model, c
 
 Request Grpo(const v1::GrpoOptions& options, const ModelInputs& policy, const GrpoInputs& inputs) {
   return Builder(&Loss::mutable_grpo, options)
-      .Policy(policy, inputs.reference)
+      .Models(policy, inputs.reference)
       .Input("selected_token_ids", inputs.selected_token_ids)
       .Input("attention_mask", inputs.attention_mask)
       .Input("advantages", inputs.advantages)
@@ -75,23 +72,23 @@ Request Grpo(const v1::GrpoOptions& options, const ModelInputs& policy, const Gr
 Request Dpo(const v1::DpoOptions& options, const ModelInputs& policy, const Tensor& target,
             const std::optional<ModelInputs>& reference) {
   return Builder(&Loss::mutable_dpo, options)
-      .Policy(policy, reference)
+      .Models(policy, reference)
       .Input("target", target)
       .Done();
 }
 
 Request Cpo(const v1::CpoOptions& options, const ModelInputs& policy, const Tensor& target) {
-  return Builder(&Loss::mutable_cpo, options).Policy(policy).Input("target", target).Done();
+  return Builder(&Loss::mutable_cpo, options).Models(policy).Input("target", target).Done();
 }
 
 Request Simpo(const v1::SimpoOptions& options, const ModelInputs& policy, const Tensor& target) {
-  return Builder(&Loss::mutable_simpo, options).Policy(policy).Input("target", target).Done();
+  return Builder(&Loss::mutable_simpo, options).Models(policy).Input("target", target).Done();
 }
 
 Request Orpo(const v1::OrpoOptions& options, const ModelInputs& policy, const Tensor& target,
              const Maybe& nll_target) {
   return Builder(&Loss::mutable_orpo, options)
-      .Policy(policy)
+      .Models(policy)
       .Input("target", target)
       .Input("nll_target", nll_target)
       .Done();
@@ -101,7 +98,7 @@ Request Kto(const v1::KtoOptions& options, const ModelInputs& policy, const Tens
             const Tensor& preference_labels, const std::optional<ModelInputs>& reference,
             const Maybe& kl) {
   return Builder(&Loss::mutable_kto, options)
-      .Policy(policy, reference)
+      .Models(policy, reference)
       .Input("target", target)
       .Input("preference_labels", preference_labels)
       .Input("kl", kl)
@@ -111,7 +108,7 @@ Request Kto(const v1::KtoOptions& options, const ModelInputs& policy, const Tens
 Request LinearCrossEntropy(const v1::CrossEntropyOptions& options, const ModelInputs& model,
                            const Tensor& target, const Maybe& ce_weight) {
   return Builder(&Loss::mutable_linear_cross_entropy, options)
-      .Policy(model)
+      .Models(model)
       .Input("target", target)
       .Input("ce_weight", ce_weight)
       .Done();
@@ -120,7 +117,7 @@ Request LinearCrossEntropy(const v1::CrossEntropyOptions& options, const ModelIn
 Request DistilJsd(const v1::DistillationOptions& options, const ModelInputs& student,
                   const ModelInputs& teacher, const Tensor& true_labels) {
   return Builder(&Loss::mutable_distil_jsd, options)
-      .Student(student, teacher)
+      .Models(student, teacher)
       .Input("true_labels", true_labels)
       .Done();
 }
@@ -128,7 +125,7 @@ Request DistilJsd(const v1::DistillationOptions& options, const ModelInputs& stu
 Request DistilCosine(const v1::DistillationOptions& options, const ModelInputs& student,
                      const ModelInputs& teacher, const Tensor& true_labels) {
   return Builder(&Loss::mutable_distil_cosine, options)
-      .Student(student, teacher)
+      .Models(student, teacher)
       .Input("true_labels", true_labels)
       .Done();
 }
@@ -136,7 +133,7 @@ Request DistilCosine(const v1::DistillationOptions& options, const ModelInputs& 
 Request LinearJsd(const v1::LinearJsdOptions& options, const ModelInputs& student,
                   const ModelInputs& teacher, const Maybe& shift_labels) {
   return Builder(&Loss::mutable_linear_jsd, options)
-      .Student(student, teacher)
+      .Models(student, teacher)
       .Input("shift_labels", shift_labels)
       .Done();
 }
@@ -144,7 +141,7 @@ Request LinearJsd(const v1::LinearJsdOptions& options, const ModelInputs& studen
 Request Divergence(const v1::DivergenceOptions& options, const ModelInputs& student,
                    const ModelInputs& teacher, const Maybe& mask) {
   return Builder(&Loss::mutable_divergence, options)
-      .Student(student, teacher, "hidden")
+      .Models(student, teacher)
       .Input("mask", mask)
       .Done();
 }

@@ -2,8 +2,8 @@
 
 #include "client/cpp/remote_step.h"
 #include "client/cpp/uploads.h"
+#include "engine/lookup.h"
 #include "engine/losses/options.h"
-#include "engine/scorers/bound_model.h"
 #include "wire/heads.h"
 
 namespace lossd {

@@ -1,6 +1,7 @@
 #include "client/cpp/packing.h"
 
 #include "base/fail.h"
+#include "kernels/rows/combine.h"
 
 namespace lossd {
 

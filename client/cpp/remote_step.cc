@@ -6,8 +6,9 @@
 #include "client/cpp/packing.h"
 #include "client/cpp/uploads.h"
 #include "engine/entries.h"
+#include "engine/lookup.h"
 #include "engine/losses/registry.h"
-#include "engine/scorers/bound_model.h"
+#include "engine/planner/execution.h"
 #include "wire/heads.h"
 
 namespace lossd {
@@ -55,8 +56,9 @@ RemoteStep::Prepared RemoteStep::Prepare(const Request& request, Backend& backen
     if (model->weight.empty() || inputs.at(model->weight).head) continue;
     prepared.weights[model->weight] = ContentId(backend, OnBackend(inputs, model->weight, backend));
   }
-  for (const auto& [name, shape] : task.differentiable)
-    prepared.output_bytes += 4 * Elements(shape);
+  for (const auto& [name, output] : task.outputs) {
+    if (output.differentiable) prepared.output_bytes += 4 * Elements(output.shape);
+  }
   for (const std::string& name : unread) inputs.erase(name);
   PackInputs(task, prepared.live, backend, inputs);
   return prepared;
@@ -180,7 +182,7 @@ Result RemoteStep::Forward(const Request& request, const Context& context) {
   });
 
   request_ = {request.loss, {}, request.gradients, request.execution, request.sampling};
-  if (result.report.plan() == v1::Execution::SAMPLED) sampled_ = std::move(prepared.model);
+  if (KeptEntries(result.report)) sampled_ = std::move(prepared.model);
   live_ = std::move(prepared.live);
   for (const auto& [name, tensor] : request.inputs) {
     const auto sent = prepared.request.inputs.find(name);
@@ -291,7 +293,7 @@ void RemoteStep::FormWeightGradient(const Tensor& hidden, Backend& backend,
                          static_cast<int32_t*>(tokens.data), static_cast<float*>(values.data)},
                         gradient.rows());
   const Tensor sent = Packed(hidden, live_, backend);
-  backend.RunSparse(SparseProduct{columns, MatrixOf(sent), MatrixOf(gradient)});
+  backend.Run(SparseProduct{columns, MatrixOf(sent), MatrixOf(gradient)});
 }
 
 std::string RemoteStep::HeadOf(const std::string& input) const {

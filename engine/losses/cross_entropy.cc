@@ -15,8 +15,15 @@ using Options = v1::CrossEntropyOptions;
 
 class CrossEntropy : public Loss {
  public:
+  static Roles Declare(const Options& /*options*/, Task::Kind kind) {
+    return kind == Task::Kind::kLogits ? Roles{{.hidden = "_input", .softcap_option = "softcap"}}
+                                       : Roles{{.hidden = "_input",
+                                                .weight = "lin_weight",
+                                                .bias = "bias",
+                                                .softcap_option = "softcap"}};
+  }
+
   static void Check(const Options& options, Warnings& /*warnings*/, Task::Kind kind) {
-    TransformOf(options);
     RequireFraction("label_smoothing", options.label_smoothing());
     if (kind == Task::Kind::kLogits && options.use_token_scaling()) {
       Refuse("use_token_scaling: got true, want false on given logits");
@@ -26,11 +33,10 @@ class CrossEntropy : public Loss {
   CrossEntropy(const Options& options, Inputs& inputs, Task::Kind kind) : options_(options) {
     task_.kind = kind;
     if (kind == Task::Kind::kLogits) {
-      inputs.ReadMatrices(task_, "_input");
+      inputs.ReadMatrices(task_);
     } else {
-      inputs.ReadModel(task_, {"_input", "lin_weight", "bias"}, 2);
+      inputs.ReadModel(task_, 2);
     }
-    task_.model.transform = TransformOf(options);
     AddLabelledRows(task_, inputs, "target", options.ignore_index());
     const int64_t vocab = task_.model.vocab;
     const std::string name = kind == Task::Kind::kLogits ? "weight" : "ce_weight";
@@ -43,7 +49,13 @@ class CrossEntropy : public Loss {
     task_.extras =
         task_.smooths || options.return_token_accuracy() || options.return_predicted_tokens();
     if (task_.smooths) task_.class_weights.assign(weights_.begin(), weights_.end());
-    if (options.reduction() == Options::NONE) task_.differentiable["loss"] = task_.shape;
+    const Shape reduced = options.reduction() == Options::NONE ? task_.shape : Shape();
+    task_.outputs["loss"].shape = reduced;
+    if (options.return_z_loss()) task_.AddOutputs({"z_loss"}, reduced);
+    if (options.return_token_accuracy()) task_.AddOutputs({"token_accuracy"}, reduced);
+    if (options.return_predicted_tokens()) {
+      task_.outputs["predicted_tokens"] = {task_.shape, DType::kI64};
+    }
     if (options.reduction() == Options::MEAN) {
       const double live_weight = SumOverRows([this](int64_t row) { return WeightOf(row); });
       entropy_share_ = live_weight == 0 ? 0 : 1 / live_weight;

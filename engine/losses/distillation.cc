@@ -32,16 +32,23 @@ class RowValueLoss : public Loss {
 // A soft loss against the teacher plus a hard one against the labels.
 class Distil : public RowValueLoss {
  public:
+  static Roles Declare(const v1::DistillationOptions& /*options*/, bool /*cosine*/) {
+    return {{"student_input", "student_weight", "student_bias"},
+            {"teacher_input", "teacher_weight", "teacher_bias"},
+            "temperature"};
+  }
+
   static void Check(const v1::DistillationOptions& options, Warnings& /*warnings*/, bool cosine) {
-    TransformOf(options);
     if (!cosine) RequireFraction("beta", options.beta());
   }
 
   Distil(const v1::DistillationOptions& options, Inputs& inputs, bool cosine)
       : RowValueLoss(options.beta()) {
-    const Transform transform = TransformOf(options);
-    inputs.ReadModel(task_, {"student_input", "student_weight", "student_bias"}, 2, transform);
-    inputs.ReadOther(task_, {"teacher_input", "teacher_weight", "teacher_bias"}, transform, true);
+    inputs.ReadModel(task_, 2);
+    inputs.ReadOther(task_, true);
+    // The hard loss is taken before any transform.
+    inputs.RequirePlainHead("`divergence` takes any");
+    task_.AddOutputs({"soft_loss", "hard_loss"});
     if (task_.other->vocab > task_.model.vocab) {
       inputs.Warn(fmt::format(
           "teacher_weight: has {} rows to the student's {}, whose logits are padded with zeros",
@@ -69,16 +76,19 @@ class Distil : public RowValueLoss {
 // The soft loss alone.
 class LinearJsd : public RowValueLoss {
  public:
+  static Roles Declare(const v1::LinearJsdOptions& /*options*/) {
+    return {
+        {"student_input", "student_weight"}, {"teacher_input", "teacher_weight"}, "temperature"};
+  }
+
   static void Check(const v1::LinearJsdOptions& options, Warnings& /*warnings*/) {
-    TransformOf(options);
     RequireFraction("jsd_beta", options.jsd_beta());
   }
 
   LinearJsd(const v1::LinearJsdOptions& options, Inputs& inputs)
       : RowValueLoss(options.jsd_beta()) {
-    const Transform transform = TransformOf(options);
-    inputs.ReadModel(task_, {"student_input", "student_weight", ""}, 2, transform);
-    inputs.ReadOther(task_, {"teacher_input", "teacher_weight", ""}, transform);
+    inputs.ReadModel(task_, 2);
+    inputs.ReadOther(task_);
     AddRowsMaskedByLabels(task_, inputs, "shift_labels", options.ignore_index());
   }
 
@@ -90,19 +100,24 @@ class LinearJsd : public RowValueLoss {
 // The soft loss per token, with the reduction left to the trainer.
 class Divergence : public RowValueLoss {
  public:
+  static Roles Declare(const v1::DivergenceOptions& /*options*/) {
+    return {{"student_hidden", "student_weight", "student_bias", "student_logit_scale",
+             "student_softcap"},
+            {"teacher_hidden", "teacher_weight", "teacher_bias", "teacher_logit_scale",
+             "teacher_softcap"},
+            "temperature"};
+  }
+
   static void Check(const v1::DivergenceOptions& options, Warnings& /*warnings*/) {
-    TransformOf(options, "student_");
-    TransformOf(options, "teacher_");
     RequireFraction("beta", options.beta());
   }
 
   Divergence(const v1::DivergenceOptions& options, Inputs& inputs) : RowValueLoss(options.beta()) {
-    inputs.ReadModel(task_, {"student_hidden", "student_weight", "student_bias"}, 0,
-                     TransformOf(options, "student_"));
-    inputs.ReadOther(task_, {"teacher_hidden", "teacher_weight", "teacher_bias"},
-                     TransformOf(options, "teacher_"));
+    inputs.ReadModel(task_, 0);
+    inputs.ReadOther(task_);
     AddUnmaskedRows(task_, inputs, "mask", "");
-    task_.differentiable = {{"divergence", task_.shape}};
+    task_.outputs = {{"divergence", {.shape = task_.shape, .differentiable = true}},
+                     {"entropy", {task_.shape}}};
   }
 
   TensorMap Outputs(const Scores& scores) const override {

@@ -10,6 +10,10 @@ namespace {
 
 class MatrixDivergence : public Loss {
  public:
+  static Roles Declare(const v1::KlDivOptions& /*options*/) { return {{"y_pred"}, {"y_true"}}; }
+  static Roles Declare(const v1::JsdOptions& /*options*/) { return {{"log_q"}, {"log_p"}}; }
+  static Roles Declare(const v1::TvdOptions& /*options*/) { return {{"p"}, {"q"}}; }
+
   static void Check(const v1::KlDivOptions& options, Warnings& warnings) {
     if (options.log_target()) WarnUnread(options, {"eps"}, "log_target is true", warnings);
   }
@@ -19,13 +23,13 @@ class MatrixDivergence : public Loss {
   static void Check(const v1::TvdOptions& /*options*/, Warnings& /*warnings*/) {}
 
   MatrixDivergence(const v1::KlDivOptions& options, Inputs& inputs) {
-    inputs.ReadMatrices(task_, "y_pred", "y_true");
+    inputs.ReadMatrices(task_);
     AddRowsMaskedByLabels(task_, inputs, "", 0);
     Set(options.log_target() ? Kind::kLogKl : Kind::kKl, options.eps(), options.reduction());
   }
 
   MatrixDivergence(const v1::JsdOptions& options, Inputs& inputs) {
-    inputs.ReadMatrices(task_, "log_q", "log_p");
+    inputs.ReadMatrices(task_);
     AddRowsMaskedByLabels(task_, inputs, "shift_labels", options.ignore_index());
     const double beta = options.beta();
     const Kind ends = beta == 0 ? Kind::kLogKl : Kind::kReverseKl;
@@ -33,7 +37,7 @@ class MatrixDivergence : public Loss {
   }
 
   MatrixDivergence(const v1::TvdOptions& options, Inputs& inputs) {
-    inputs.ReadMatrices(task_, "p", "q");
+    inputs.ReadMatrices(task_);
     AddRowsMaskedByLabels(task_, inputs, "shift_labels", options.ignore_index());
     Set(Kind::kTotalVariation, 0, options.reduction());
   }
@@ -61,7 +65,7 @@ class MatrixDivergence : public Loss {
     task_.kind = Task::Kind::kPairwise;
     task_.pairwise = {kind, static_cast<float>(parameter)};
     const int64_t vocab = task_.model.vocab;
-    if (reduction == v1::Terms::NONE) task_.differentiable["loss"] = {task_.shape[0], vocab};
+    if (reduction == v1::Terms::NONE) task_.outputs["loss"].shape = {task_.shape[0], vocab};
     if (reduction == v1::Terms::BATCHMEAN) share_ = 1 / AtLeastOne(task_.rows());
     if (reduction == v1::Terms::MEAN) share_ = 1 / (AtLeastOne(task_.rows()) * vocab);
   }

@@ -56,11 +56,15 @@ PolicyTerm Vespo(const Options& options, double u, double advantage, double logp
 
 class Grpo : public Loss {
  public:
+  static Roles Declare(const Options& /*options*/) {
+    return {
+        {"_input", "lin_weight", "bias"}, {"ref_input", "ref_weight", "ref_bias"}, "temperature"};
+  }
+
   static void Check(const Options& options, Warnings& warnings) {
     const Options::LossType type = options.loss_type();
     const std::string name = Spelling(Options::LossType_Name(type));
     const bool clips = type != Options::CISPO && type != Options::SAPO && type != Options::VESPO;
-    TransformOf(options);
     if (!clips && options.importance_sampling_level() == Options::SEQUENCE) {
       Refuse("importance_sampling_level: got 'sequence', want 'token' with loss_type '{}'", name);
     }
@@ -87,7 +91,9 @@ class Grpo : public Loss {
   }
 
   Grpo(const Options& options, Inputs& inputs) : options_(options) {
-    inputs.ReadModel(task_, {"_input", "lin_weight", "bias"}, 3, TransformOf(options));
+    inputs.ReadModel(task_, 3);
+    task_.AddOutputs({"clip_ratio"});
+    if (options.beta() != 0) task_.AddOutputs({"kl"});
     const Shape& shape = task_.shape;
     const std::vector<Shape> per_sequence_or_token = {{shape[0]}, {shape[0], 1}, shape};
     inputs.Get("attention_mask", {shape});
@@ -166,9 +172,9 @@ class Grpo : public Loss {
       inputs.Skip({logps, "ref_input", "ref_weight", "ref_bias"});
     } else if (inputs.Has(logps)) {
       reference_ = inputs.Spread(logps, task_.shape, {task_.shape});
-      inputs.Skip({"ref_input", "ref_weight", "ref_bias"});
+      inputs.SkipOther();
     } else if (inputs.Has("ref_input") || inputs.Has("ref_weight")) {
-      inputs.ReadOther(task_, {"ref_input", "ref_weight", "ref_bias"}, task_.model.transform);
+      inputs.ReadOther(task_);
     } else {
       Refuse(
           "ref_per_token_logps: got nothing, want it or ref_input and ref_weight while beta is not "

@@ -102,7 +102,7 @@ const Tensor& Inputs::RequireMatrix(const std::string& name, int rank) {
   return tensor;
 }
 
-Model Inputs::ReadHead(const ModelNames& names, const Tensor& hidden, Transform transform) {
+Model Inputs::ReadHead(const ModelRoles& names, const Tensor& hidden) {
   const Tensor& weight = Require(names.weight);
   if (weight.shape.size() != 2 || Elements(weight.shape) == 0) {
     Refuse(
@@ -124,25 +124,27 @@ Model Inputs::ReadHead(const ModelNames& names, const Tensor& hidden, Transform 
     Get(names.bias, {{weight.shape[0]}});
     RequireMatrix(names.bias, 1);
   }
-  return {names.hidden, names.weight, biased ? names.bias : "", weight.shape[0], transform};
+  return {names.hidden, names.weight, biased ? names.bias : "", weight.shape[0],
+          TransformOf(options_, roles_.temperature_option, names,
+                      weight.head ? *weight.head : NamedHead())};
 }
 
-void Inputs::ReadModel(Task& task, const ModelNames& names, int rank, Transform transform) {
+void Inputs::ReadModel(Task& task, int rank) {
+  const ModelRoles& names = roles_.model;
   const Tensor& hidden = RequireMatrix(names.hidden, rank);
   task.shape = Leading(hidden.shape);
-  task.model = ReadHead(names, hidden, transform);
-  task_ = &task;
+  task.model = ReadHead(names, hidden);
   Reserve(task);
 }
 
-void Inputs::ReadOther(Task& task, const ModelNames& names, Transform transform,
-                       bool may_be_wider) {
+void Inputs::ReadOther(Task& task, bool may_be_wider) {
+  const ModelRoles& names = roles_.other;
   const Tensor& hidden = RequireMatrix(names.hidden, std::ssize(task.shape) + 1);
   if (Leading(hidden.shape) != task.shape) {
     Refuse("{}.shape: got {}, want the positions of {}, {}", names.hidden, Describe(hidden.shape),
            task.model.hidden, Describe(task.shape));
   }
-  const Model other = ReadHead(names, hidden, transform);
+  const Model other = ReadHead(names, hidden);
   if (other.vocab < task.model.vocab || (other.vocab > task.model.vocab && !may_be_wider)) {
     Refuse("{}.shape[0]: got {}, want {}{} as in {}", names.weight, other.vocab,
            may_be_wider ? "at least " : "", task.model.vocab, task.model.weight);
@@ -150,12 +152,16 @@ void Inputs::ReadOther(Task& task, const ModelNames& names, Transform transform,
   task.other = other;
 }
 
-void Inputs::ReadMatrices(Task& task, const std::string& first, const std::string& second) {
+void Inputs::ReadMatrices(Task& task) {
+  const std::string& first = roles_.model.hidden;
+  const std::string& second = roles_.other.hidden;
   const Shape shape = RequireMatrix(first, 2).shape;
   if (shape[1] == 0) Refuse("{}.shape: got {}, want at least one column", first, Describe(shape));
   Get(first, {shape});
   task.shape = {shape[0]};
-  task.model = {.hidden = first, .vocab = shape[1]};
+  task.model = {.hidden = first,
+                .vocab = shape[1],
+                .transform = TransformOf(options_, roles_.temperature_option, roles_.model)};
   if (second.empty()) return;
   Get(second, {shape});
   RequireMatrix(second, 2);
@@ -164,6 +170,10 @@ void Inputs::ReadMatrices(Task& task, const std::string& first, const std::strin
 
 void Inputs::ReadSequenceSums(Task& task) {
   task.logit_sums = true;
+  if (const NamedHead* head = TransformingHead()) {
+    Warn(fmt::format("{}: the logits in the metrics lack the scale and softcap of head '{}'",
+                     task.model.weight, head->name));
+  }
   const Tensor& hidden = Require(task.model.hidden);
   if (!hidden.packed_rows) return;
   const DType dtype = Get(task.model.sums(), {{task.shape[0], hidden.cols()}}).dtype;
@@ -181,22 +191,19 @@ void Inputs::Skip(const std::vector<std::string>& names, const std::string& reas
   }
 }
 
-void Inputs::ApplyHeads(const google::protobuf::Message& options) {
-  if (task_ == nullptr) return;
-  for (Model* model : {&task_->model, task_->other ? &*task_->other : nullptr}) {
-    const NamedHead* head = model != nullptr ? tensors_.at(model->weight).head.get() : nullptr;
-    if (head == nullptr || (head->logit_scale == 1 && head->softcap == 0)) continue;
-    const std::string prefix = model->weight.substr(0, model->weight.find('_') + 1);
-    model->transform = TransformOf(options, prefix, *head);
-    if (model != &task_->model) continue;
-    if (task_->kind == Task::Kind::kDistil && task_->distillation.hard) {
-      Refuse("{}: got head '{}', want one without a logit scale or softcap; `divergence` takes any",
-             model->weight, head->name);
-    }
-    if (task_->logit_sums) {
-      Warn(fmt::format("{}: the logits in the metrics lack the scale and softcap of head '{}'",
-                       model->weight, head->name));
-    }
+void Inputs::SkipOther(const std::string& reason) {
+  Skip({roles_.other.hidden, roles_.other.weight, roles_.other.bias}, reason);
+}
+
+const NamedHead* Inputs::TransformingHead() const {
+  const NamedHead* head = tensors_.at(roles_.model.weight).head.get();
+  return head != nullptr && (head->logit_scale != 1 || head->softcap != 0) ? head : nullptr;
+}
+
+void Inputs::RequirePlainHead(const std::string& advice) const {
+  if (const NamedHead* head = TransformingHead()) {
+    Refuse("{}: got head '{}', want one without a logit scale or softcap; {}", roles_.model.weight,
+           head->name, advice);
   }
 }
 

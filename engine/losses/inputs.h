@@ -5,11 +5,8 @@
 #include <set>
 
 #include "engine/losses/loss.h"
+#include "engine/losses/roles.h"
 #include "kernels/backend.h"
-
-namespace google::protobuf {
-class Message;
-}
 
 namespace lossd {
 
@@ -35,17 +32,17 @@ class Broadcast {
   int32_t positions_each_ = INT32_MAX;
 };
 
-struct ModelNames {
-  std::string hidden;
-  std::string weight;
-  std::string bias;
-};
-
 class Inputs {
  public:
   // Tensors are on the host or on the backend's device.
-  Inputs(const TensorMap& tensors, Backend& backend, Warnings& warnings, Await await)
-      : tensors_(tensors), backend_(backend), warnings_(warnings), await_(std::move(await)) {}
+  Inputs(const google::protobuf::Message& options, Roles roles, const TensorMap& tensors,
+         Backend& backend, Warnings& warnings, Await await)
+      : options_(options),
+        roles_(std::move(roles)),
+        tensors_(tensors),
+        backend_(backend),
+        warnings_(warnings),
+        await_(std::move(await)) {}
 
   // The empty name stands for an input that the loss does not take.
   bool Has(const std::string& name) const { return !name.empty() && tensors_.contains(name); }
@@ -58,22 +55,24 @@ class Inputs {
   Broadcast Spread(const std::string& name, const Shape& positions,
                    const std::vector<Shape>& shapes);
 
+  // These read the inputs and options that the loss's Roles name.
   // Sets task.model and task.shape. `rank` is that of the hidden states, or 0 for any.
-  void ReadModel(Task& task, const ModelNames& names, int rank, Transform transform = {});
+  void ReadModel(Task& task, int rank);
   // Sets task.other, for the same positions and, unless it may be wider, the same vocabulary.
-  void ReadOther(Task& task, const ModelNames& names, Transform transform = {},
-                 bool may_be_wider = false);
+  void ReadOther(Task& task, bool may_be_wider = false);
   // For a loss on given [N, V] matrices: sets task.model, task.shape and perhaps task.other.
-  void ReadMatrices(Task& task, const std::string& first, const std::string& second = "");
+  void ReadMatrices(Task& task);
+  // Refuses a trained head that is named and has a scale or softcap. `advice` ends the message.
+  void RequirePlainHead(const std::string& advice) const;
   // Sets Task::logit_sums. Packed hidden states must then come with their sequences' sums.
   void ReadSequenceSums(Task& task);
 
   // Marks inputs as known but unread, with a warning if `reason` is given and any is present.
   void Skip(const std::vector<std::string>& names, const std::string& reason = "");
+  // Likewise for the inputs of Roles::other.
+  void SkipOther(const std::string& reason = "");
   void Warn(std::string warning) { warnings_.push_back(std::move(warning)); }
 
-  // Once the loss is made: gives each model the scale and softcap of its named head.
-  void ApplyHeads(const google::protobuf::Message& options);
   // Refuses any input that was neither read nor skipped.
   void RefuseUnknown() const;
   const std::set<std::string>& skipped() const { return skipped_; }
@@ -81,14 +80,17 @@ class Inputs {
  private:
   const Tensor& Require(const std::string& name);
   const Tensor& RequireMatrix(const std::string& name, int rank);
-  Model ReadHead(const ModelNames& names, const Tensor& hidden, Transform transform);
+  Model ReadHead(const ModelRoles& names, const Tensor& hidden);
+  // The trained model's named head, if it has a scale or a softcap.
+  const NamedHead* TransformingHead() const;
   Tensor Fetch(const std::string& name, const std::vector<Shape>& shapes);
 
+  const google::protobuf::Message& options_;
+  const Roles roles_;
   const TensorMap& tensors_;
   Backend& backend_;
   Warnings& warnings_;
   Await await_;
-  Task* task_ = nullptr;  // as given to ReadModel
   std::set<std::string> read_;
   std::set<std::string> skipped_;
 };

@@ -18,6 +18,8 @@ class Kto : public SequenceLoss {
                       options.use_ref_model()},
                      inputs),
         chosen_(inputs.Numbers("preference_labels", {{sequences()}})) {
+    task_.AddOutputs({"chosen_logps_sum", "chosen_logits_sum", "chosen_rewards_sum",
+                      "rejected_logps_sum", "rejected_logits_sum", "rejected_rewards_sum"});
     if (inputs.Has("kl")) kl_ = inputs.Spread("kl", {sequences()}, {{}, {1}, {sequences()}});
     for (int64_t sequence = 0; sequence < sequences(); ++sequence) {
       AddSequence(sequence);

@@ -10,19 +10,26 @@ using Options = v1::LogprobsOptions;
 
 class Logprobs : public Loss {
  public:
-  static void Check(const Options& options, Warnings& /*warnings*/) { TransformOf(options); }
+  static Roles Declare(const Options& /*options*/) {
+    return {.model = {"hidden", "weight", "bias", "logit_scale", "softcap"},
+            .temperature_option = "temperature"};
+  }
+
+  static void Check(const Options& /*options*/, Warnings& /*warnings*/) {}
 
   Logprobs(const Options& options, Inputs& inputs)
       : wanted_(options.outputs().begin(), options.outputs().end()) {
     if (wanted_.empty()) wanted_ = {Options::LOGP};
-    inputs.ReadModel(task_, {"hidden", "weight", "bias"}, 0, TransformOf(options));
+    inputs.ReadModel(task_, 0);
     AddUnmaskedRows(task_, inputs, "mask", "ids");
     task_.all_stats = wanted_ != std::set<int>{Options::LOGP};
     if (!task_.all_stats) task_.logp_output = NameOf(Options::LOGP);
     task_.extras = wanted_.contains(Options::IS_TOP1) || wanted_.contains(Options::MEAN_LOGITS);
-    task_.differentiable.clear();
-    for (const int output : {Options::LOGP, Options::ENTROPY}) {
-      if (wanted_.contains(output)) task_.differentiable[NameOf(output)] = task_.shape;
+    task_.outputs.clear();
+    for (const int output : wanted_) {
+      task_.outputs[NameOf(output)] = {task_.shape,
+                                       output == Options::IS_TOP1 ? DType::kBool : DType::kF32,
+                                       output == Options::LOGP || output == Options::ENTROPY};
     }
   }
 

@@ -30,6 +30,13 @@ struct Model {
   std::string sums() const { return hidden + "_sums"; }
 };
 
+// One of a loss's outputs, as it is declared before any row is scored.
+struct Output {
+  Shape shape = {};
+  DType dtype = DType::kF32;
+  bool differentiable = false;
+};
+
 // What the engine must compute for a loss.
 struct Task {
   enum class Kind {
@@ -44,14 +51,15 @@ struct Task {
 
   // The hidden states' shape without its last dimension. A position is a flat index into it.
   Shape shape;
-  // One entry for each row to score. A position with two targets has two rows, side by side.
+  // One entry for each row to score. A position with several targets has as many rows, side by
+  // side.
   std::vector<int32_t> positions;
   std::vector<int32_t> targets;
   // Where each group of rows ends whose row gradients depend on each other. Empty if none do.
   std::vector<int64_t> group_ends;
 
-  // The outputs that have a gradient, with their shapes.
-  std::map<std::string, Shape> differentiable = {{"loss", {}}};
+  // All that Loss::Outputs returns.
+  std::map<std::string, Output> outputs = {{"loss", {.differentiable = true}}};
 
   std::string logp_output = {};  // set if the only output is each position's logp, or 0
   bool all_stats = false;        // Scores::stats is read
@@ -63,8 +71,11 @@ struct Task {
   Pairwise pairwise{};
 
   int64_t rows() const { return static_cast<int64_t>(positions.size()); }
-  bool reduced() const {
-    return differentiable.contains("loss") && differentiable.at("loss").empty();
+  // Whether the loss is one number.
+  bool reduced() const { return outputs.contains("loss") && outputs.at("loss").shape.empty(); }
+  // Declares fp32 outputs without a gradient.
+  void AddOutputs(std::initializer_list<const char*> names, const Shape& of = {}) {
+    for (const char* name : names) outputs[name] = {of};
   }
   std::vector<const Model*> models() const {
     return other ? std::vector{&model, &*other} : std::vector{&model};
@@ -99,6 +110,7 @@ class Loss {
 
   const Task& task() const { return task_; }
 
+  // Host tensors, as declared in Task::outputs. Called once all scores are ready.
   virtual TensorMap Outputs(const Scores& scores) const = 0;
 
   // Sets row gradients[row], which starts as zeros, to the derivative of `output` for each row in

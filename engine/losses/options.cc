@@ -63,26 +63,28 @@ void WarnUnread(const Message& options, const std::vector<std::string>& fields,
   }
 }
 
-Transform TransformOf(const Message& options, const std::string& prefix, const NamedHead& head) {
+Transform TransformOf(const Message& options, const std::string& temperature_option,
+                      const ModelRoles& model, const NamedHead& head) {
   const auto read = [&](const std::string& name, double absent, bool positive) {
+    if (name.empty()) return absent;
     const FieldDescriptor* field = options.GetDescriptor()->FindFieldByName(name);
-    if (field == nullptr || !options.GetReflection()->HasField(options, field)) return absent;
+    if (!options.GetReflection()->HasField(options, field)) return absent;
     const double value = options.GetReflection()->GetDouble(options, field);
     if (positive) RequirePositive(name.c_str(), value);
     if (!std::isfinite(value)) Refuse("{}: got {}, want a finite number", name, value);
     return value;
   };
   const auto merged = [&](const std::string& name, double absent, bool positive, double own) {
-    const double given = read(prefix + name, absent, positive);
+    const double given = read(name, absent, positive);
     if (own == absent) return given;
     if (given != absent && static_cast<float>(given) != static_cast<float>(own)) {
-      Refuse("{}{}: got {}, want none or the {} of head '{}'", prefix, name, given, own, head.name);
+      Refuse("{}: got {}, want none or the {} of head '{}'", name, given, own, head.name);
     }
     return own;
   };
-  return Transform::Of(read("temperature", 1, true),
-                       merged("logit_scale", 1, false, head.logit_scale),
-                       merged("softcap", 0, true, head.softcap));
+  return Transform::Of(read(temperature_option, 1, true),
+                       merged(model.scale_option, 1, false, head.logit_scale),
+                       merged(model.softcap_option, 0, true, head.softcap));
 }
 
 }  // namespace lossd

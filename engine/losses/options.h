@@ -22,10 +22,10 @@ void RequireFraction(const char* name, double value);  // in [0, 1]
 void WarnUnread(const google::protobuf::Message& options, const std::vector<std::string>& fields,
                 const std::string& reason, Warnings& warnings);
 
-// The transform from the options `temperature`, `<prefix>logit_scale` and `<prefix>softcap`, as
-// far as the message has them. A named head brings its own scale and softcap, which the options
-// may repeat but not contradict. Refuses values out of range.
-Transform TransformOf(const google::protobuf::Message& options, const std::string& prefix = "",
+// A model's transform, from the options that have these roles. A named head brings its own scale
+// and softcap, which the options may repeat but not contradict. Refuses values out of range.
+Transform TransformOf(const google::protobuf::Message& options,
+                      const std::string& temperature_option, const ModelRoles& model,
                       const NamedHead& head = {});
 
 }  // namespace lossd

@@ -22,6 +22,7 @@ class Orpo : public PairedLoss {
       : PairedLoss(
             {options.ignore_index(), options.beta(), true}, options.compute_nll_loss(), 1, inputs,
             options.compute_nll_loss() && inputs.Has("nll_target") ? "nll_target" : "target") {
+    task_.AddOutputs({"log_odds_ratio", "log_odds_chosen"});
     if (!options.compute_nll_loss()) inputs.Skip({"nll_target"}, "compute_nll_loss is false");
   }
 

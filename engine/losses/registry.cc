@@ -38,9 +38,9 @@ const google::protobuf::Message& OptionsOf(const v1::Loss& options) {
   return v1::Loss::GetReflection()->GetMessage(options, FieldOf(options));
 }
 
-void RefuseMisplacedHeads(const TensorMap& tensors) {
+void RefuseMisplacedHeads(const TensorMap& tensors, const std::set<std::string>& heads) {
   for (const auto& [name, tensor] : tensors) {
-    if (IsHeadInput(name, tensor.shape)) continue;
+    if (heads.contains(name)) continue;
     if (tensor.head) Refuse("{}: got head '{}', want a tensor", name, tensor.head->name);
     if (tensor.slice) Refuse("{}: got a stored head, which is sharded, want a tensor", name);
   }
@@ -64,24 +64,34 @@ std::string NameOf(const v1::Loss& options) {
   return FieldOf(options) != nullptr ? FieldOf(options)->name() : "";
 }
 
-bool IsHeadInput(const std::string& name, const Shape& shape) {
-  return name.ends_with("weight") && shape.size() == 2;
+Roles RolesOf(const v1::Loss& options) {
+  return FieldOf(options) != nullptr ? Find(options).roles(options) : Roles();
+}
+
+std::set<std::string> HeadInputs(const v1::Loss& options) {
+  const Roles roles = RolesOf(options);
+  std::set<std::string> names{roles.model.weight, roles.other.weight};
+  names.erase("");
+  return names;
 }
 
 Warnings CheckOptions(const v1::Loss& options) {
   RefuseMalformed(options);
   Warnings warnings;
+  const Roles roles = RolesOf(options);
   Find(options).check(options, warnings);
+  for (const ModelRoles& model : {roles.model, roles.other}) {
+    TransformOf(OptionsOf(options), roles.temperature_option, model);
+  }
   return warnings;
 }
 
 CheckedLoss MakeLoss(const v1::Loss& options, const TensorMap& tensors, Backend& backend,
                      const Await& await) {
   Warnings warnings = CheckOptions(options);
-  RefuseMisplacedHeads(tensors);
-  Inputs inputs(tensors, backend, warnings, await);
+  RefuseMisplacedHeads(tensors, HeadInputs(options));
+  Inputs inputs(OptionsOf(options), RolesOf(options), tensors, backend, warnings, await);
   std::unique_ptr<Loss> loss = Find(options).make(options, inputs);
-  inputs.ApplyHeads(OptionsOf(options));
   inputs.RefuseUnknown();
   CheckPacking(loss->task(), tensors);
   return {std::move(loss), std::move(warnings), inputs.skipped()};

@@ -9,9 +9,6 @@ namespace lossd {
 // The field that is set, such as "grpo", or nothing.
 std::string NameOf(const v1::Loss& options);
 
-// Whether an input is a head's weight, for checks that come before the loss is made.
-bool IsHeadInput(const std::string& name, const Shape& shape);
-
 // Refuses options that no input could make right, and returns warnings about unread ones.
 Warnings CheckOptions(const v1::Loss& options);
 
@@ -27,19 +24,22 @@ CheckedLoss MakeLoss(const v1::Loss& options, const TensorMap& tensors, Backend&
 
 // Each loss defines one of these in its own file.
 struct LossKind {
+  Roles (*roles)(const v1::Loss&);
   void (*check)(const v1::Loss&, Warnings&);
   std::unique_ptr<Loss> (*make)(const v1::Loss&, Inputs&);
 };
 
-// The LossKind of a class with a static Check(options, warnings) and a constructor from
-// (options, inputs, extra...). kOptions is the accessor of its field in v1::Loss.
-template <class Formula, auto kOptions, auto... kExtra>
+// The LossKind of a class with a static Declare(options), which returns its Roles, a static
+// Check(options, warnings) and a constructor from (options, inputs). All three also get `kExtra`.
+// kOptions is the accessor of its field in v1::Loss.
+template <class Class, auto kOptions, auto... kExtra>
 constexpr LossKind KindOf() {
-  return {[](const v1::Loss& loss, Warnings& warnings) {
-            Formula::Check((loss.*kOptions)(), warnings, kExtra...);
+  return {[](const v1::Loss& loss) { return Class::Declare((loss.*kOptions)(), kExtra...); },
+          [](const v1::Loss& loss, Warnings& warnings) {
+            Class::Check((loss.*kOptions)(), warnings, kExtra...);
           },
           [](const v1::Loss& loss, Inputs& inputs) -> std::unique_ptr<Loss> {
-            return std::make_unique<Formula>((loss.*kOptions)(), inputs, kExtra...);
+            return std::make_unique<Class>((loss.*kOptions)(), inputs, kExtra...);
           }};
 }
 

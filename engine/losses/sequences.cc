@@ -6,12 +6,12 @@
 namespace lossd {
 
 SequenceLoss::SequenceLoss(const Settings& settings, Inputs& inputs) : settings_(settings) {
-  inputs.ReadModel(task_, {"_input", "lin_weight", "bias"}, 3);
+  inputs.ReadModel(task_, 3);
   labels_ = inputs.Integers("target", task_.shape);
   if (settings.use_reference) {
-    inputs.ReadOther(task_, {"ref_input", "ref_weight", "ref_bias"});
+    inputs.ReadOther(task_);
   } else {
-    inputs.Skip({"ref_input", "ref_weight", "ref_bias"}, "the loss uses no reference model");
+    inputs.SkipOther("the loss uses no reference model");
   }
   inputs.ReadSequenceSums(task_);
   ranges_.resize(sequences());
@@ -73,6 +73,9 @@ PairedLoss::PairedLoss(const Settings& settings, bool with_nll, double alpha, In
     Refuse("_input.shape[0]: got {}, want an even number: chosen sequences, then rejected ones",
            sequences());
   }
+  task_.AddOutputs({"nll_loss", "chosen_logits_mean", "rejected_logits_mean"});
+  task_.AddOutputs({"chosen_logps", "rejected_logps", "chosen_rewards", "rejected_rewards"},
+                   {pairs()});
   const auto own_labels =
       nll_labels == "target" ? std::vector<int64_t>() : inputs.Integers(nll_labels, task_.shape);
   const auto* labels = nll_labels == "target" ? &labels_ : &own_labels;

@@ -7,6 +7,11 @@
 namespace lossd {
 
 class SequenceLoss : public Loss {
+ public:
+  static Roles Declare(const google::protobuf::Message& /*options*/) {
+    return {{"_input", "lin_weight", "bias"}, {"ref_input", "ref_weight", "ref_bias"}};
+  }
+
  protected:
   struct Settings {
     int64_t ignore_index;

@@ -5,58 +5,29 @@
 #include <cstdint>
 #include <optional>
 
+#include "engine/planner/problem.h"
 #include "lossd/v1/step.pb.h"
 
 namespace lossd {
 
-// What a scorer needs, in bytes unless noted.
-struct ScorerCosts {
-  int64_t score_per_row = 0;
-  int64_t tile_per_row = 0;    // while recomputing, beyond the tile of the gradient
-  int64_t tile_per_entry = 0;  // likewise
-  int64_t best_rows = 0;       // more rows than this in one block are no faster
-  double products = 1;         // the cost of the logits, in products of the model's own size
-};
-
-struct Problem {
-  int64_t rows;
-  int64_t width;
-  int64_t vocab;
-  int element_bytes;  // of the compute type
-  ScorerCosts costs;
-
-  bool hidden_gradient = false;
-  bool weight_gradient = false;
-  bool bias_gradient = false;
-  int64_t gradient_bytes = 0;  // of all that Backward returns
-
-  bool can_keep = true;       // a kept matrix can serve the row gradients that will come
-  bool reduced = false;       // the row gradients are known in Forward, up to one factor
-  int64_t largest_group = 1;  // the most rows whose row gradients depend on each other
-
-  // Rows whose hidden gradient the device forms while the host works out a formula, and the number
-  // of such pauses that a trainer takes between the passes.
-  int64_t pause_rows = 0;
-  int64_t pauses_away = 0;
-
-  bool any_gradient() const { return hidden_gradient || weight_gradient || bias_gradient; }
-};
-
-struct Plan {
-  v1::Execution::Plan kind;
+// A plan with all of its sizes. Nothing changes them afterwards.
+struct Tiling {
+  v1::Execution::Plan plan;
   int64_t chunk_rows = 0;     // rows of the kept matrix
   int64_t score_rows = 0;     // rows scored at a time
-  int64_t product_rows = 0;   // rows of the hidden gradient formed at a time
+  int64_t gemm_rows = 0;      // rows of the hidden gradient formed at a time
+  int64_t streamed_rows = 0;  // in its place, if Backward turns out to be streamed
   int64_t held_bytes = 0;     // between Forward and Backward
   int64_t working_bytes = 0;  // at the peak, `held_bytes` included
-  // The product of a kept row with the weight needs no row gradient. So these first rows' are
-  // formed while the device would wait, at the risk that their row gradients turn out to be zero:
-  // up to `early_split` beside the outputs, and the others beside the row gradients.
+  // The GEMM of a kept row with the weight needs no row gradient. So it is run for the first
+  // `early_rows` while the device would otherwise wait for the host, at the risk that their
+  // gradients turn out to be zero: up to `early_split` while the host computes the outputs, and for
+  // the others while it computes the row gradients.
   int64_t early_rows = 0;
   int64_t early_split = 0;
 };
 
-struct SamplePlan {
+struct SampleTiling {
   int64_t first_rows;  // of the first chunk, which is short because it may be for nothing
   int64_t twin_rows;
   int64_t chunk_rows;
@@ -84,11 +55,11 @@ struct Sweep {
 };
 
 // Both throw kResourceExhausted if nothing fits.
-Plan PlanStep(const Problem& problem, int64_t workspace, const v1::Execution& limits);
+Tiling PlanStep(const Problem& problem, int64_t workspace, const v1::Execution& limits);
 Sweep PlanSweep(const Problem& problem, int64_t workspace, const v1::Execution& limits);
 
 // Nothing if not even one row fits.
-std::optional<SamplePlan> PlanSample(const Problem& problem, double threshold, int64_t workspace,
-                                     const v1::Execution& limits);
+std::optional<SampleTiling> PlanSample(const Problem& problem, double threshold, int64_t workspace,
+                                       const v1::Execution& limits);
 
 }  // namespace lossd

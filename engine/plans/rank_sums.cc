@@ -18,7 +18,7 @@ Scratch WholeRow(const BoundModel& model, const Matrix& part, int64_t vocab) {
   Scratch whole(model.backend, DType::kF32, 1, vocab);
   Clear(model.backend, whole);
   CopyRows(model.backend, whole.Cols(model.options.first_token, part.cols), part);
-  RankSum(model.ranks, model.backend, whole).Finish();
+  RankSum(model.communicator, model.backend, whole).Finish();
   return whole;
 }
 

@@ -9,7 +9,7 @@ namespace lossd {
 // nothing without ranks, or for an absent matrix.
 class RankSum {
  public:
-  RankSum(Ranks* ranks, Backend& backend, const Scratch& matrix)
+  RankSum(Communicator* ranks, Backend& backend, const Scratch& matrix)
       : ranks_(matrix ? ranks : nullptr), backend_(backend), matrix_(matrix) {}
 
   explicit operator bool() const { return ranks_ != nullptr; }
@@ -20,7 +20,7 @@ class RankSum {
   void Finish();
 
  private:
-  Ranks* ranks_;
+  Communicator* ranks_;
   Backend& backend_;
   const Scratch& matrix_;
   int64_t started_ = 0;

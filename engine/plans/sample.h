@@ -3,7 +3,9 @@
 
 #include <optional>
 
+#include "engine/planner/planner.h"
 #include "engine/scorers/scorer.h"
+#include "engine/votes.h"
 #include "kernels/sparse/draw.h"
 
 namespace lossd {
@@ -44,19 +46,16 @@ class Sample {
   std::optional<Deferred> deferred_;
 };
 
-// Why a task cannot be sampled, whatever its rows are.
-std::optional<v1::SamplingReport::Obstacle> ObstacleTo(const Task& task,
-                                                       const v1::Execution& execution);
-
 // The entries in a row at which gathering takes as long as the two dense products.
 double BreakEven(const BoundModel& model);
 
 // Call its four methods in order. All ranks come to the same decisions.
 class Sampler {
  public:
-  // `side` is a second stream of the scorer's device.
-  Sampler(Scorer& scorer, int64_t rows, const v1::Sampling& sampling, const SamplePlan& plan,
-          std::unique_ptr<Backend> side);
+  // `side` is a second stream of the scorer's device. With `may_defer`, Finish need not wait for
+  // the last chunk: see Sample::Settle.
+  Sampler(Scorer& scorer, Votes* votes, int64_t rows, const v1::Sampling& sampling,
+          const SampleTiling& tiling, bool may_defer, std::unique_ptr<Backend> side);
 
   // Scores the first chunk and waits for it. False if its rows are too flat to go on.
   bool Probe();
@@ -78,10 +77,12 @@ class Sampler {
   void Pack(int64_t rows, int64_t capacity);
 
   Scorer& scorer_;
+  Votes* votes_;
   Backend& backend_;
   std::unique_ptr<Backend> side_;
   const int64_t rows_;
-  const SamplePlan plan_;
+  const SampleTiling tiling_;
+  const bool defers_;
   const uint64_t key_;
   Scratch kept_;
   DeviceArray<Pick> picks_;

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "engine/lookup.h"
+#include "kernels/rows/refine.h"
 
 namespace lossd {
 namespace {
@@ -59,9 +61,9 @@ Matrix RowView::Block(int64_t first, int64_t count) {
 }
 
 BoundModel::BoundModel(const Model& model, const Task& task, const TensorMap& inputs, Backend& on,
-                       v1::Execution::Kernels kernels, const Context& context)
+                       v1::Execution::Kernels kernels, const EngineContext& context)
     : backend(on),
-      ranks(context.ranks),
+      communicator(context.communicator),
       weight(MatrixOf(OnBackend(inputs, model.weight, on))),
       source_rows(SourceRows(task, inputs.at(model.hidden).packed_rows.has_value())),
       hidden_(MatrixOf(OnBackend(inputs, model.hidden, on))),
@@ -95,7 +97,7 @@ BoundModel::BoundModel(const Model& model, const Task& task, const TensorMap& in
 }
 
 DeviceArray<int32_t> BoundModel::ColumnsOf(std::span<const int32_t> tokens) const {
-  if (ranks == nullptr) return {backend, tokens};
+  if (communicator == nullptr) return {backend, tokens};
   std::vector<int32_t> columns(tokens.size());
   std::transform(tokens.begin(), tokens.end(), columns.begin(),
                  [this](int32_t token) { return ColumnOf(token); });
@@ -132,22 +134,6 @@ Scratch BoundModel::Products(const Matrix& x, int64_t first_col, int64_t cols,
   }
   backend.RunGemm({x, false, weight.Rows(first_col, cols), true, products});
   return products;
-}
-
-const Tensor& Needed(const TensorMap& inputs, const std::string& name) {
-  const auto found = inputs.find(name);
-  if (found == inputs.end()) {
-    Refuse("{}: was changed or freed after Forward, and Backward needs it", name);
-  }
-  return found->second;
-}
-
-const Tensor& OnBackend(const TensorMap& inputs, const std::string& name, const Backend& backend) {
-  const Tensor& tensor = Needed(inputs, name);
-  if (tensor.device != backend.device()) {
-    Refuse("{}: got a tensor on {}, want {}", name, tensor.device.name(), backend.device().name());
-  }
-  return tensor;
 }
 
 Matrix AsRow(const DeviceArray<float>& values, int64_t size) {

@@ -1,10 +1,11 @@
 // A Model joined to one call's tensors.
 #pragma once
 
+#include "engine/context.h"
 #include "engine/losses/loss.h"
-#include "engine/ranks.h"
 #include "kernels/arrays.h"
-#include "lossd/executor.h"
+#include "kernels/fused.h"
+#include "kernels/rows/combine.h"
 
 namespace lossd {
 
@@ -39,7 +40,7 @@ class RowView {
 class BoundModel {
  public:
   BoundModel(const Model& model, const Task& task, const TensorMap& inputs, Backend& backend,
-             v1::Execution::Kernels kernels, const Context& context);
+             v1::Execution::Kernels kernels, const EngineContext& context);
 
   // The hidden states of some of the task's rows.
   RowView Rows(RowRange range) const;
@@ -63,8 +64,8 @@ class BoundModel {
   DeviceArray<int32_t> ColumnsOf(std::span<const int32_t> tokens) const;
 
   Backend& backend;
-  Ranks* ranks;   // null unless sharded
-  Matrix weight;  // then this rank's slice
+  Communicator* communicator;  // null unless sharded
+  Matrix weight;               // then this rank's slice
   LogitOptions options;
   FusedKernels* fused = nullptr;
   std::vector<int32_t> source_rows;  // by task row: the row of `hidden`
@@ -75,12 +76,6 @@ class BoundModel {
   Scratch bias_;
   DeviceArray<float> class_weights_;
 };
-
-// Refuses an input that Forward had and Backward lacks.
-const Tensor& Needed(const TensorMap& inputs, const std::string& name);
-
-// As Needed, for a tensor that kernels read: it must also be on their device.
-const Tensor& OnBackend(const TensorMap& inputs, const std::string& name, const Backend& backend);
 
 // [1, size], or absent if there are none.
 Matrix AsRow(const DeviceArray<float>& values, int64_t size);

@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "engine/scorers/scorer.h"
+#include "kernels/rows/across.h"
 
 namespace lossd {
 namespace {
@@ -23,13 +24,12 @@ class DistilScorer : public Scorer {
 
   ScorerCosts costs() const override {
     const int64_t hidden = student_.row_bytes() + teacher_model().row_bytes();
-    return {
-        .score_per_row = hidden + Scratch::Bytes(DType::kF32, 1, student_.weight.rows) +
-                         Scratch::Bytes(DType::kF32, 1, teacher_model().weight.rows),
-        .tile_per_row = hidden,
-        .tile_per_entry = 8,
-        .best_rows = BlasBlockRows(in_.backend),
-        .products = 1 + static_cast<double>(teacher_model().weight.cols) / student_.weight.cols};
+    return {.score_per_row = hidden + Scratch::Bytes(DType::kF32, 1, student_.weight.rows) +
+                             Scratch::Bytes(DType::kF32, 1, teacher_model().weight.rows),
+            .tile_per_row = hidden,
+            .tile_per_entry = 8,
+            .best_rows = in_.backend.profile().blas_rows,
+            .gemms = 1 + static_cast<double>(teacher_model().weight.cols) / student_.weight.cols};
   }
 
   Pending Score(RowRange rows, const Matrix& kept, int64_t block_rows) override {
@@ -44,7 +44,7 @@ class DistilScorer : public Scorer {
       const int64_t count = std::min(block_rows, rows.size() - first);
       const Scratch student = student_.Products(student_rows.Block(first, count), 0, vocab);
       const Scratch teacher = teacher_model().Products(teacher_rows.Block(first, count), 0, vocab);
-      RunAcross(student_.ranks, in_.backend,
+      RunAcross(student_.communicator, in_.backend,
                 DistilRows{PairOf(student, teacher, 0, targets.from(first)), stats.from(first),
                            kept.Rows(first, count)});
     }

@@ -1,5 +1,7 @@
 #include "engine/scorers/logit_sums.h"
 
+#include "engine/lookup.h"
+
 namespace lossd {
 
 namespace {
@@ -27,9 +29,9 @@ void EnqueueLogitSums(const Task& task, const TensorMap& inputs, const BoundMode
   const Tensor dots = Allocated(backend, {DType::kF32, {1, sequences}});
   backend.RunGemm({MatrixOf(columns), false, MatrixOf(hidden), true, MatrixOf(dots)});
   const auto fetch = [&](const Tensor& sums, std::span<float> to) {
-    if (model.ranks != nullptr) {
-      model.ranks->Sum(backend, sums.owner, {static_cast<float*>(sums.data), to.size()});
-      model.ranks->Join(backend);
+    if (model.communicator != nullptr) {
+      model.communicator->Sum(backend, sums.owner, {static_cast<float*>(sums.data), to.size()});
+      model.communicator->Join(backend);
     }
     pending.Add(sums.owner, to);
   };

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "engine/planner/planner.h"
+#include "engine/planner/problem.h"
 #include "engine/scorers/bound_model.h"
 
 namespace lossd {
@@ -67,7 +67,7 @@ struct ScorerInputs {
   const Task& task;
   const TensorMap& tensors;
   Backend& backend;
-  const Context& context;
+  const EngineContext& context;
   v1::Execution::Kernels kernels;
   Scores& scores;
   bool forward;  // only then does a reference need its tensors
@@ -96,11 +96,6 @@ inline float UnitFor(float largest) {
 // A non-finite row must spoil only its own results, not the scale of the others.
 inline float MaxFinite(float so_far, float value) {
   return std::isfinite(value) ? std::max(so_far, std::fabs(value)) : so_far;
-}
-
-// Rows of fp32 logits in one block. A GPU needs many to fill up; a CPU only pays to fault them in.
-inline int64_t BlasBlockRows(const Backend& backend) {
-  return backend.device().is_cpu() ? 512 : 2048;
 }
 
 }  // namespace lossd

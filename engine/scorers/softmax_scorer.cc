@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "engine/scorers/scorer.h"
+#include "kernels/rows/across.h"
+#include "kernels/rows/gradient.h"
+#include "kernels/rows/refine.h"
 
 namespace lossd {
 namespace {
-
-// Bounds the fused kernels' partial sums, and the wait before an interrupt is noticed.
-constexpr int64_t kFusedBlockRows = 32768;
 
 class SoftmaxScorer : public Scorer {
  public:
@@ -123,7 +123,8 @@ class SoftmaxScorer : public Scorer {
   }
 
   static int64_t BestRows(const BoundModel& model) {
-    return model.fused != nullptr ? kFusedBlockRows : BlasBlockRows(model.backend);
+    return model.fused != nullptr ? model.backend.profile().fused_rows
+                                  : model.backend.profile().blas_rows;
   }
 
   DeviceArray<RowStats> Enqueue(const BoundModel& model, RowRange rows, int64_t block_rows,
@@ -137,14 +138,14 @@ class SoftmaxScorer : public Scorer {
       const int32_t* targets = all_targets.from(first);
       RowStats* stats = all_stats.from(first);
       if (model.fused != nullptr) {
-        model.fused->Score(x, model.weight, model.options, targets, stats, out, model.ranks);
+        model.fused->Score(x, model.weight, model.options, targets, stats, out, model.communicator);
       } else {
         const Scratch products = model.Products(x, 0, model.weight.rows, out);
-        RunAcross(model.ranks, in_.backend,
+        RunAcross(model.communicator, in_.backend,
                   ScoreLogits{products, model.options, targets, stats, out});
       }
       if (in_.backend.Truncates(x.dtype)) {
-        RunAcross(model.ranks, in_.backend,
+        RunAcross(model.communicator, in_.backend,
                   RefineRows{x, model.weight, model.options, targets, stats});
       }
     }

@@ -8,16 +8,12 @@
 #include <string>
 #include <vector>
 
-#include "kernels/backend.h"
+#include "lossd/memory.h"
 #include "lossd/tensor.h"
 #include "lossd/v1/losses.pb.h"
 #include "lossd/v1/step.pb.h"
 
 namespace lossd {
-
-class Loss;
-class Ranks;
-struct Scores;
 
 // One call of one loss. losses.proto names each loss's inputs and outputs.
 struct Request {
@@ -35,34 +31,12 @@ struct Context {
   // Polled on the calling thread. Once it returns true, the call ends with kCancelled.
   std::function<bool()> interrupted = nullptr;
 
-  // The engine's alone, for a server that overlaps transfer with computing.
-  // Set while inputs are arriving: returns once the first `bytes` of one are in place.
-  std::function<void(const std::string& input, int64_t bytes)> await = nullptr;
-  // Rows are taken in small blocks, and Backward says when each block of the gradient is ready.
-  bool piecewise = false;
-  // May give a gradient, which has only a type and a shape, the memory in which it will leave.
-  std::function<void(const std::string& input, Tensor& gradient)> place = nullptr;
-  // Set if the heads are slices. The other ranks then make the same call.
-  Ranks* ranks = nullptr;
-  // The trainer is in another process, and the caller reads Result::scores.
-  bool served = false;
-  // A sampled Backward may return entries in place of the weight's gradient. See EntryNames.
-  bool accept_entries = false;
-
   void CheckInterrupt() const;
-};
-
-// The first `bytes` of a gradient are final at `event`.
-struct Milestone {
-  std::string input;
-  int64_t bytes;
-  std::shared_ptr<const Event> event;
 };
 
 struct Gradients {
   TensorMap tensors;  // by input name, on the context's device, ready in stream order
   v1::Report report;
-  std::vector<Milestone> milestones = {};  // in stream order; only with Context::piecewise
 };
 
 // A Forward that waits for its Backward. It holds no pointer into the caller's memory.
@@ -85,11 +59,6 @@ struct Result {
   v1::Report report;
   std::vector<std::string> warnings;
   std::shared_ptr<Step> step;  // null unless gradients were asked for
-  // The engine's alone, for metrics. With Context::served, the scores are ready in stream order.
-  std::shared_ptr<const Loss> loss = nullptr;
-  std::shared_ptr<const Scores> scores = nullptr;
-  // If set, outputs and scores are ready here already, and the stream goes on to read the inputs.
-  std::shared_ptr<const Event> ready = nullptr;
 };
 
 // Thread-safe. Failures throw Error and leave nothing held.

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <fstream>
 
+#include "kernels/cpu/profile.h"
 #include "lossd/error.h"
 
 namespace lossd::cpu {
@@ -24,6 +25,8 @@ CpuBackend::CpuBackend(Allocator* allocator) : allocator_(allocator) {
   static const pid_t first_user = getpid();
   if (getpid() != first_user) omp_set_num_threads(1);
 }
+
+const DeviceProfile& CpuBackend::profile() const { return kProfile; }
 
 DeviceInfo CpuBackend::info() const {
   return {std::to_string(omp_get_max_threads()) + " threads",

@@ -1,4 +1,4 @@
-// The CPU backend: oneDNN for products, OpenMP for rows. Calls finish before they return.
+// The CPU backend: oneDNN for GEMMs, OpenMP for rows. Calls finish before they return.
 #pragma once
 
 #include "kernels/backend.h"
@@ -11,6 +11,7 @@ class CpuBackend : public Backend {
 
   Device device() const override { return {}; }
   DeviceInfo info() const override;
+  const DeviceProfile& profile() const override;
   const char* name() const override { return "onednn"; }
   bool Truncates(DType /*dtype*/) const override { return false; }
 
@@ -31,12 +32,13 @@ class CpuBackend : public Backend {
   void WaitFor(const Event& /*event*/) override {}
 
   void RunGemm(const Gemm& gemm) override;
-  void Run(const RowKernel& kernel) override;
-  void RunSparse(const SparseKernel& kernel) override;
   void SumRows(const RowSum& sum) override;
   Digest Hash(const void* data, int64_t bytes, int64_t first_word) override;
 
  private:
+  void Dispatch(RowKernel kernel) override;
+  void Dispatch(SparseKernel kernel) override;
+
   Allocator* allocator_;
 };
 

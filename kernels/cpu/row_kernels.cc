@@ -1,5 +1,6 @@
 #include "kernels/cpu/backend.h"
 #include "kernels/cpu/team.h"
+#include "kernels/rows/all.h"
 
 namespace lossd::cpu {
 namespace {
@@ -16,8 +17,8 @@ void Launch(const Kernel& kernel) {
 
 }  // namespace
 
-void CpuBackend::Run(const RowKernel& kernel) {
-  std::visit([](const auto& chosen) { Launch(chosen); }, kernel);
+void CpuBackend::Dispatch(RowKernel kernel) {
+  std::visit([](const auto* chosen) { Launch(*chosen); }, kernel);
 }
 
 }  // namespace lossd::cpu

@@ -129,8 +129,8 @@ void Launch(const AddSquare& add) {
 
 }  // namespace
 
-void CpuBackend::RunSparse(const SparseKernel& kernel) {
-  std::visit([](const auto& chosen) { Launch(chosen); }, kernel);
+void CpuBackend::Dispatch(SparseKernel kernel) {
+  std::visit([](const auto* chosen) { Launch(*chosen); }, kernel);
 }
 
 }  // namespace lossd::cpu

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "kernels/cuda/hopper/kernels.h"
+#include "kernels/cuda/hopper/profile.h"
 #include "kernels/cuda/sparse/launch.h"
 
 namespace lossd::cuda {
@@ -88,6 +89,11 @@ CudaBackend::CudaBackend(const Placement& placement)
   if (gpu_.properties.major == 9) fused_ = hopper::MakeKernels(*this);
 }
 
+CudaBackend::~CudaBackend() = default;
+
+// Only an H100 has been measured, so its profile stands for every GPU.
+const DeviceProfile& CudaBackend::profile() const { return hopper::kH100; }
+
 DeviceInfo CudaBackend::info() const {
   return {gpu_.properties.name, static_cast<int64_t>(gpu_.properties.totalGlobalMem)};
 }
@@ -149,8 +155,8 @@ void CudaBackend::Zero(void* data, int64_t bytes) {
   if (bytes > 0) Check(cudaMemsetAsync(data, 0, bytes, stream_), "clearing memory");
 }
 
-void CudaBackend::RunSparse(const SparseKernel& kernel) {
-  std::visit([this](const auto& chosen) { Launch(*this, chosen); }, kernel);
+void CudaBackend::Dispatch(SparseKernel kernel) {
+  std::visit([this](const auto* chosen) { Launch(*this, *chosen); }, kernel);
 }
 
 void CudaBackend::Synchronize() { Check(cudaStreamSynchronize(stream_), "running a kernel"); }

@@ -1,4 +1,4 @@
-// The CUDA backend: cuBLASLt for products, and lossd's own kernels for the rest.
+// The CUDA backend: cuBLASLt for GEMMs, and lossd's own kernels for the rest.
 #pragma once
 
 #include "kernels/backend.h"
@@ -10,9 +10,11 @@ namespace lossd::cuda {
 class CudaBackend : public Backend {
  public:
   explicit CudaBackend(const Placement& placement);
+  ~CudaBackend() override;
 
   Device device() const override { return {gpu_.index}; }
   DeviceInfo info() const override;
+  const DeviceProfile& profile() const override;
   const char* name() const override { return "cublas"; }
   bool Truncates(DType dtype) const override { return dtype != DType::kF32; }
   FusedKernels* fused() override { return fused_.get(); }
@@ -35,8 +37,6 @@ class CudaBackend : public Backend {
   void WaitFor(const Event& event) override;
 
   void RunGemm(const Gemm& gemm) override;
-  void Run(const RowKernel& kernel) override;
-  void RunSparse(const SparseKernel& kernel) override;
   void SumRows(const RowSum& sum) override;
   void RunGemmAndSum(const Gemm& gemm, const RowSum& sum) override;
   Digest Hash(const void* data, int64_t bytes, int64_t first_word) override;
@@ -45,6 +45,9 @@ class CudaBackend : public Backend {
   cudaStream_t stream() const { return stream_; }
 
  private:
+  void Dispatch(RowKernel kernel) override;
+  void Dispatch(SparseKernel kernel) override;
+
   // On `sms` multiprocessors, or all for 0.
   void RunGemm(const Gemm& gemm, int32_t sms);
 

@@ -2,6 +2,7 @@
 
 #include "kernels/cuda/backend.h"
 #include "kernels/cuda/team.cuh"
+#include "kernels/rows/all.h"
 
 namespace lossd::cuda {
 namespace {
@@ -62,8 +63,8 @@ void Launch(const Kernel& kernel, const Gpu& gpu, cudaStream_t stream) {
 
 }  // namespace
 
-void CudaBackend::Run(const RowKernel& kernel) {
-  std::visit([this](const auto& chosen) { Launch(chosen, gpu_, stream_); }, kernel);
+void CudaBackend::Dispatch(RowKernel kernel) {
+  std::visit([this](const auto* chosen) { Launch(*chosen, gpu_, stream_); }, kernel);
 }
 
 }  // namespace lossd::cuda

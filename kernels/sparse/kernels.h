@@ -1,8 +1,6 @@
 // The kernels of a sampled backward pass. cpu/sparse.cc and cuda/sparse/ implement them.
 #pragma once
 
-#include <variant>
-
 #include "kernels/sparse/draw.h"
 #include "kernels/sparse/weigh.h"
 
@@ -38,11 +36,6 @@ struct AddSquare {
   Matrix in;
   float unit;
   double* square;
-};
-
-struct SparseKernel
-    : std::variant<DrawPicks, PackPicks, WeighPicks, SortByColumn, SparseProduct, AddSquare> {
-  using variant::variant;
 };
 
 }  // namespace lossd

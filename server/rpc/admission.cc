@@ -2,7 +2,6 @@
 
 #include "base/fail.h"
 #include "base/size.h"
-#include "engine/losses/registry.h"
 
 namespace lossd {
 namespace {
@@ -26,16 +25,16 @@ void Admission::CheckHead(const std::string& name, const Tensor& weight) const {
   AtMost("--max-hidden", limits_.hidden, name, "columns", weight.cols());
 }
 
-void Admission::CheckInputs(const TensorMap& inputs) const {
+void Admission::CheckInputs(const TensorMap& inputs, const std::set<std::string>& heads) const {
   bool has_head = false;
   for (const auto& [name, tensor] : inputs) {
-    if (!IsHeadInput(name, tensor.shape)) continue;
+    if (!heads.contains(name)) continue;
     CheckHead(name, tensor);
     has_head = true;
   }
   // Whatever else is a matrix must have the positions of the hidden states, or of the logits.
   for (const auto& [name, tensor] : inputs) {
-    if (tensor.shape.size() < 2 || IsHeadInput(name, tensor.shape)) continue;
+    if (tensor.shape.size() < 2 || heads.contains(name)) continue;
     const int64_t positions = Elements(std::span(tensor.shape).first(tensor.shape.size() - 1));
     AtMost("--max-tokens", limits_.tokens, name, "positions", positions);
     // Sequences without positions still cost a number each.

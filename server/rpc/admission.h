@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <mutex>
+#include <set>
 
 #include "server/store/named_heads.h"
 
@@ -32,7 +33,7 @@ class Admission {
 
   // Tensors need no memory for these.
   void CheckHead(const std::string& name, const Tensor& weight) const;
-  void CheckInputs(const TensorMap& inputs) const;
+  void CheckInputs(const TensorMap& inputs, const std::set<std::string>& heads) const;
 
   // For memory that goes when its call or step ends, and for that of a named head, a region or a
   // sum. Only the first kind is worth waiting for.

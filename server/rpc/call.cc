@@ -45,13 +45,14 @@ std::shared_ptr<const wire::Region> ServerCall::FindRegion(const Lease& lease, u
 }
 
 Reception::Reception(ServerCall& call, Lease& lease, const wire::Announced& announced,
-                     const v1::Route& route, wire::Incoming::Counter landed)
+                     const v1::Route& route, const std::set<std::string>& heads,
+                     wire::Incoming::Counter landed)
     : call_(call), lease_(lease) {
   wire::Incoming::FindRegion find;
   // Lanes may outlast this call, and carry only data.
   if (!route.send_by_lanes()) find = [&](uint64_t id) { return call.FindRegion(lease, id); };
   incoming_ = std::make_shared<wire::Incoming>(announced, call.backend(), find, std::move(landed),
-                                               PlaceIn(call.group));
+                                               PlaceIn(call.group), heads);
   if (route.send_by_lanes()) {
     transfer_ = lease.transfers.Add(std::make_shared<Transfer>(Transfer{incoming_, nullptr}));
   }
@@ -83,7 +84,8 @@ bool Delivery::ByLanes(int64_t bytes) const {
   return lanes_allowed_ && !region_ && bytes >= wire::kLanesFromBytes;
 }
 
-decltype(Context::place) Delivery::InRegion(const std::map<std::string, int64_t>& sizes) const {
+decltype(EngineContext::place) Delivery::InRegion(
+    const std::map<std::string, int64_t>& sizes) const {
   std::map<std::string, int64_t> offsets;
   int64_t end = 0;
   for (const auto& [name, bytes] : sizes) {

@@ -70,7 +70,8 @@ class ServerCall {
 class Reception {
  public:
   Reception(ServerCall& call, Lease& lease, const wire::Announced& announced,
-            const v1::Route& route, wire::Incoming::Counter landed = nullptr);
+            const v1::Route& route, const std::set<std::string>& heads = {},
+            wire::Incoming::Counter landed = nullptr);
   Reception(const Reception&) = delete;
   ~Reception();
 
@@ -113,9 +114,9 @@ class Delivery {
   // Unless `stream`, small tensors are read now. The one called `first` leaves first.
   void Add(const TensorMap& tensors, wire::Tensors& messages, bool stream,
            const std::string& first);
-  // A Context::place for results of these sizes, which Add must then be given and told to stream.
-  // Null unless they all fit a region on the device.
-  decltype(Context::place) InRegion(const std::map<std::string, int64_t>& sizes) const;
+  // A EngineContext::place for results of these sizes, which Add must then be given and told to
+  // stream. Null unless they all fit a region on the device.
+  decltype(EngineContext::place) InRegion(const std::map<std::string, int64_t>& sizes) const;
   bool has_region() const { return region_ != nullptr; }
   // After Add. The transfer for lanes to join, or 0.
   uint64_t Begin();

@@ -4,8 +4,8 @@
 #include <map>
 #include <mutex>
 
+#include "engine/context.h"
 #include "kernels/awaited.h"
-#include "lossd/executor.h"
 #include "server/rpc/admission.h"
 #include "server/store/accumulator.h"
 #include "server/store/head_cache.h"
@@ -71,7 +71,7 @@ struct OpenStep {
   std::string run;
   bool repeat = false;
   Worker* worker = nullptr;
-  std::shared_ptr<Step> step;
+  std::shared_ptr<EngineStep> step;
   std::shared_ptr<const Loss> loss;
   bool sampled = false;
   // Waits for the work that Forward left running. Last, so that the inputs outlive it.

@@ -12,15 +12,13 @@ struct Starved : std::exception {};
 // Both return when the work has been enqueued on the device.
 
 // With `arriving`, scores the rows as they land, and may throw Starved.
-Awaited RunForward(ServerCall& call, OpenStep& open, bool piecewise, const wire::Incoming* arriving,
-                   Result& result);
+Awaited RunForward(ServerCall& call, OpenStep& open, bool in_blocks, const wire::Incoming* arriving,
+                   EngineResult& result);
 
 // `then` runs on the worker's stream too.
-Awaited RunBackward(ServerCall& call, OpenStep& open, const TensorMap& upstream, bool piecewise,
-                    Gradients& gradients, const std::function<void(Backend&)>& then = nullptr,
-                    const decltype(Context::place)& place = nullptr, bool accept_entries = false);
-
-// Whether it fits `workspace_bytes` under any plan that it may be given.
-bool IsSmall(const Request& request, int64_t workspace_bytes);
+Awaited RunBackward(ServerCall& call, OpenStep& open, const TensorMap& upstream, bool in_blocks,
+                    EngineGradients& gradients, const std::function<void(Backend&)>& then = nullptr,
+                    const decltype(EngineContext::place)& place = nullptr,
+                    bool accept_entries = false);
 
 }  // namespace lossd

@@ -3,6 +3,8 @@
 #include "server/rpc/service.h"
 
 #include "base/files.h"
+#include "kernels/fused.h"
+#include "lossd/engine.h"
 #include "server/shard/leader.h"
 #include "server/telemetry/logging.h"
 #include "server/telemetry/runs.h"

@@ -67,7 +67,7 @@ class Service final : public v1::Lossd::Service {
   // Finds the heads and checks the limits. The other inputs go into `announced`.
   std::shared_ptr<OpenStep> Admit(ServerCall& call, const v1::Call& message,
                                   const lossd::Lease* lease, wire::Announced& announced);
-  void NoteForward(ServerCall& call, OpenStep& open, const Result& result);
+  void NoteForward(ServerCall& call, OpenStep& open, const EngineResult& result);
   void NoteBackward(const OpenStep& open, const v1::Report& report);
 
   void LoadHeads(const std::vector<std::string>& specs);

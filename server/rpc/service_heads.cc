@@ -20,7 +20,7 @@ constexpr auto kStalled = std::chrono::seconds(5);
 // Asks for the chunks, and returns the tensors once they are whole.
 TensorMap Receive(ServerCall& call, HeadStream& stream, Lease& lease, const Begin& begin,
                   const wire::Announced& announced, wire::Incoming::Counter landed = nullptr) {
-  Reception reception(call, lease, announced, begin.route(), std::move(landed));
+  Reception reception(call, lease, announced, begin.route(), {"weight"}, std::move(landed));
   v1::PutHeadResponse ask;
   if (reception.transfer() != 0) ask.set_transfer(reception.transfer());
   ServerCall::Write(stream, ask);

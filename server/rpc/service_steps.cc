@@ -1,6 +1,7 @@
 // Forward, Backward and Compute.
 
 #include "engine/losses/registry.h"
+#include "engine/planner/execution.h"
 #include "server/rpc/running.h"
 #include "server/rpc/service.h"
 #include "server/rpc/summing.h"
@@ -9,7 +10,7 @@ namespace lossd {
 namespace {
 
 template <class Message>
-void FillReport(const Result& result, Message& message) {
+void FillReport(const EngineResult& result, Message& message) {
   *message.mutable_report() = result.report;
   message.mutable_warnings()->Assign(result.warnings.begin(), result.warnings.end());
 }
@@ -31,12 +32,12 @@ void WriteStages(ServerStream<Response, Request>& stream, const ServerCall& call
 }
 
 TensorMap OnesForLoss(const Task& task) {
-  const auto loss = task.differentiable.find("loss");
-  if (loss == task.differentiable.end()) {
+  const auto loss = task.outputs.find("loss");
+  if (loss == task.outputs.end()) {
     Refuse("upstream: got nothing, want a gradient for an output");
   }
-  const std::vector<double> ones(Elements(loss->second), 1);
-  return {{"loss", HostTensor(DType::kF32, loss->second, ones)}};
+  const std::vector<double> ones(Elements(loss->second.shape), 1);
+  return {{"loss", HostTensor(DType::kF32, loss->second.shape, ones)}};
 }
 
 void RequireInline(const wire::Tensors& tensors) {
@@ -88,7 +89,7 @@ std::shared_ptr<OpenStep> Service::Admit(ServerCall& call, const v1::Call& messa
 
   int64_t bytes = wire::DeclaredBytes(announced);
   for (const auto& [name, weight] : to_convert) bytes += request.inputs[name].bytes();
-  admission_.CheckInputs(request.inputs);
+  admission_.CheckInputs(request.inputs, HeadInputs(request.loss));
   std::set<HeadPtr> cached(open->heads.begin(), open->heads.end());
   std::erase_if(cached, [](const HeadPtr& head) { return head->weight.head != nullptr; });
   int64_t cached_bytes = 0;
@@ -107,7 +108,7 @@ std::shared_ptr<OpenStep> Service::Admit(ServerCall& call, const v1::Call& messa
   return open;
 }
 
-void Service::NoteForward(ServerCall& call, OpenStep& open, const Result& result) {
+void Service::NoteForward(ServerCall& call, OpenStep& open, const EngineResult& result) {
   if (!open.repeat) {
     v1::Training training = result.loss->Observe(*result.scores);
     training.set_evaluation(open.request.gradients.empty());
@@ -131,14 +132,15 @@ grpc::Status Service::Compute(Rpc* rpc, const v1::ComputeRequest* request,
     const Charge slot = admission_.Call(call.tenant);
     wire::Announced announced;
     const auto open = Admit(call, request->call(), nullptr, announced);
-    const wire::Incoming inputs(announced, call.backend(), nullptr, nullptr, PlaceIn(group_));
+    const wire::Incoming inputs(announced, call.backend(), nullptr, nullptr, PlaceIn(group_),
+                                HeadInputs(open->request.loss));
     const wire::Incoming upstream(wire::AllOf(request->upstream()), call.backend());
     for (const auto& [name, tensor] : inputs.tensors()) open->request.inputs[name] = tensor;
     call.record.received_bytes = inputs.landed_bytes() + upstream.landed_bytes();
     call.EndStage(&CallRecord::receive_seconds);
 
-    Result result;
-    Gradients gradients;
+    EngineResult result;
+    EngineGradients gradients;
     RunForward(call, *open, false, nullptr, result).Wait();
     call.EndStage(&CallRecord::compute_seconds);
     if (open->step) {
@@ -188,26 +190,26 @@ grpc::Status Service::Forward(Rpc* rpc,
     wire::Announced announced;
     const auto open = Admit(call, begin.call(), lease.get(), announced);
     Delivery delivery(call, *lease, begin.route());
-    Reception reception(call, *lease, announced, begin.route());
+    Reception reception(call, *lease, announced, begin.route(), HeadInputs(open->request.loss));
     for (const auto& [name, tensor] : reception.incoming().tensors()) {
       open->request.inputs[name] = tensor;
     }
     NameTransfer(*stream, reception);
 
     // Blocks of rows are the same whether or not they overlap the transfer, and so are the bits.
-    const bool piecewise = reception.transfer() != 0 && group_ == nullptr;
-    Result result;
+    const bool in_blocks = reception.transfer() != 0 && group_ == nullptr;
+    EngineResult result;
     std::optional<Awaited> running;
     try {
       call.EndStage(&CallRecord::receive_seconds);
-      if (piecewise) running.emplace(RunForward(call, *open, true, &reception.incoming(), result));
+      if (in_blocks) running.emplace(RunForward(call, *open, true, &reception.incoming(), result));
     } catch (const Starved&) {
       // It starts again once all is here.
     }
     reception.Finish(*stream);
     if (!running) {
       call.EndStage(&CallRecord::receive_seconds);
-      running.emplace(RunForward(call, *open, piecewise, nullptr, result));
+      running.emplace(RunForward(call, *open, in_blocks, nullptr, result));
     }
     if (result.ready) {
       open->ahead.emplace(std::move(*running));
@@ -285,18 +287,18 @@ grpc::Status Service::Backward(Rpc* rpc,
       if (!summing || name != begin.accumulation().input()) bytes += sizes[name];
     }
     // A sum changes the gradient after its milestones.
-    const bool piecewise =
+    const bool in_blocks =
         group_ == nullptr && delivery.ByLanes(bytes) && begin.accumulation().input() != hidden;
-    Gradients gradients;
+    EngineGradients gradients;
     const auto sum = [&](Backend& backend) {
       if (summing) summing->Apply(backend, gradients.tensors);
     };
     const bool entries = begin.accept_entries() && open->sampled && !summing;
     Awaited running =
-        RunBackward(call, *open, reception.incoming().tensors(), piecewise, gradients, sum,
+        RunBackward(call, *open, reception.incoming().tensors(), in_blocks, gradients, sum,
                     summing || entries ? nullptr : delivery.InRegion(sizes), entries);
     // The client makes room for streamed gradients while they are being computed.
-    const bool streamed = piecewise || delivery.has_region();
+    const bool streamed = in_blocks || delivery.has_region();
     if (!streamed) running.Wait();
 
     v1::BackwardResponse response;

@@ -9,8 +9,8 @@
 #include <mutex>
 #include <thread>
 
+#include "engine/runner.h"
 #include "kernels/awaited.h"
-#include "lossd/engine.h"
 #include "server/store/named_heads.h"
 
 namespace lossd {
@@ -19,7 +19,7 @@ namespace lossd {
 // system when nothing has happened for a while.
 class Worker {
  public:
-  using Job = std::function<void(Engine&, const Placement&)>;
+  using Job = std::function<void(StepRunner&, const Placement&)>;
 
   Worker(Device device, int64_t workspace_bytes, Allocator* allocator);
   ~Worker();
@@ -31,7 +31,7 @@ class Worker {
   // Says that memory was freed outside a job, so that it is given back too.
   void NoteFreed();
 
-  const Engine& engine() const { return engine_; }
+  const StepRunner& engine() const { return engine_; }
   int64_t queued() const { return queued_; }
 
  private:
@@ -42,7 +42,7 @@ class Worker {
   bool Withdraw(Tenant tenant, Task* task);
 
   const Placement placement_;
-  Engine engine_;
+  StepRunner engine_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::map<Tenant, std::deque<Task*>> tasks_;  // guarded by mutex_; no queue is empty

@@ -17,7 +17,7 @@ class Follower {
  public:
   explicit Follower(const Options& options)
       : group_(options, Join(options)),
-        context_{{options.device, CreateStream(options.device), options.allocator}},
+        context_{{{options.device, CreateStream(options.device), options.allocator}}},
         backend_(OpenBackend(context_.placement)) {
     spdlog::info("rank {} of {} has joined, on {}", options.rank, options.size,
                  options.device.name());
@@ -75,9 +75,9 @@ class Follower {
     } else if (order.has_forward()) {
       Forward(order.id(), order.forward());
     } else {
-      Context context = context_;
+      EngineContext context = context_;
       context.accept_entries = order.backward().accept_entries();
-      const Gradients gradients =
+      const EngineGradients gradients =
           steps_.at(order.backward().step())
               ->Backward({}, TensorsOf(order.backward().upstream()), context);
       for (const auto& [name, gradient] : gradients.tensors) {
@@ -93,7 +93,7 @@ class Follower {
       request.gradients[name] = static_cast<DType>(dtype);
     }
     if (order.has_sampling()) request.sampling = order.sampling();
-    Result result = ForwardTogether(group_, *engine_, std::move(request), context_);
+    EngineResult result = ForwardTogether(group_, *engine_, std::move(request), context_);
     if (result.step) steps_[id] = std::move(result.step);
   }
 
@@ -113,11 +113,11 @@ class Follower {
   }
 
   Group group_;
-  const Context context_;
+  const EngineContext context_;
   const std::unique_ptr<Backend> backend_;
-  std::optional<Engine> engine_;  // with the leader's workspace
+  std::optional<StepRunner> engine_;  // with the leader's workspace
   std::map<uint64_t, Tensor> matrices_;
-  std::map<uint64_t, std::shared_ptr<Step>> steps_;
+  std::map<uint64_t, std::shared_ptr<EngineStep>> steps_;
 };
 
 }  // namespace

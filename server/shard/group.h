@@ -3,7 +3,8 @@
 
 #include <map>
 
-#include "engine/ranks.h"
+#include "engine/votes.h"
+#include "kernels/communicator.h"
 #include "ranks.pb.h"
 #include "server/shard/collectives.h"
 #include "server/shard/watch.h"
@@ -12,7 +13,7 @@ namespace lossd::shard {
 
 // For one thread at a time, but for `watch` and `traffic`. Once a rank is lost, every call throws
 // kUnavailable.
-class Group : public Ranks {
+class Group : public Votes, public Communicator {
  public:
   struct Traffic {
     int64_t calls = 0;

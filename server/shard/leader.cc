@@ -27,22 +27,22 @@ void Announce(const TensorMap& tensors, google::protobuf::Map<std::string, talk:
   }
 }
 
-class LeadingStep : public Step {
+class LeadingStep : public EngineStep {
  public:
   explicit LeadingStep(Orders& orders) : orders_(orders), id_(orders) {}
 
   uint64_t id() const { return id_.number(); }
-  void SetOwn(std::shared_ptr<Step> own) { own_ = std::move(own); }
+  void SetOwn(std::shared_ptr<EngineStep> own) { own_ = std::move(own); }
 
   std::vector<std::string> Needs() const override { return own_->Needs(); }
 
-  Gradients Backward(const TensorMap& inputs, const TensorMap& upstream,
-                     const Context& context) override {
+  EngineGradients Backward(const TensorMap& inputs, const TensorMap& upstream,
+                           const EngineContext& context) override {
     talk::Order order;
     order.mutable_backward()->set_step(id());
     order.mutable_backward()->set_accept_entries(context.accept_entries);
     Announce(upstream, *order.mutable_backward()->mutable_upstream());
-    Gradients gradients;
+    EngineGradients gradients;
     Tensor* of_head = nullptr;
     const Tensor spread = MakeSpread(orders_, order, [&] {
       gradients = own_->Backward(inputs, upstream, context);
@@ -58,7 +58,7 @@ class LeadingStep : public Step {
  private:
   Orders& orders_;
   Orders::Id id_;
-  std::shared_ptr<Step> own_;
+  std::shared_ptr<EngineStep> own_;
 };
 
 }  // namespace
@@ -82,7 +82,8 @@ Tensor Leader::Place(Backend& backend, const std::string& name, const Tensor& la
   return MakeSpread(orders_, order, [&] { return AllocateSlice(group_, backend, layout); });
 }
 
-Result Leader::Forward(Engine& engine, const Request& request, const Context& context) {
+EngineResult Leader::Forward(StepRunner& engine, const Request& request,
+                             const EngineContext& context) {
   if (!IsSharded(request)) return engine.Forward(request, context);
   const auto step = std::make_shared<LeadingStep>(orders_);
   talk::Order order;
@@ -97,7 +98,7 @@ Result Leader::Forward(Engine& engine, const Request& request, const Context& co
   }
   forward.set_workspace_bytes(engine.workspace_bytes());
 
-  Result result;
+  EngineResult result;
   orders_.ToAll(order, [&] { result = ForwardTogether(group_, engine, request, context); });
   if (result.step) step->SetOwn(std::exchange(result.step, step));
   return result;

@@ -1,7 +1,7 @@
 // Rank 0, as the service sees it.
 #pragma once
 
-#include "lossd/engine.h"
+#include "engine/runner.h"
 #include "lossd/v1/service.pb.h"
 #include "server/shard/orders.h"
 
@@ -20,7 +20,7 @@ class Leader {
   Tensor Place(Backend& backend, const std::string& name, const Tensor& layout);
 
   // A request without a spread head runs on this rank alone.
-  Result Forward(Engine& engine, const Request& request, const Context& context);
+  EngineResult Forward(StepRunner& engine, const Request& request, const EngineContext& context);
 
   // Adds the other ranks, and the collectives.
   void Describe(v1::StatusResponse& status);

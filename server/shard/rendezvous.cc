@@ -9,6 +9,7 @@
 
 #include "base/fail.h"
 #include "kernels/backend.h"
+#include "kernels/fused.h"
 #include "ranks.pb.h"
 
 namespace lossd::shard {

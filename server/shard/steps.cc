@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "engine/losses/roles.h"
 #include "kernels/arrays.h"
 #include "server/shard/slices.h"
 
@@ -47,31 +48,32 @@ class Arrivals {
 };
 
 // Distillation compares two models column by column, and the teacher's vocabulary may be padded.
-void AlignTeacher(Group& group, Backend& backend, TensorMap& inputs) {
-  const auto student = inputs.find("student_weight");
-  const auto teacher = inputs.find("teacher_weight");
+void AlignTeacher(Group& group, Backend& backend, const Roles& roles, TensorMap& inputs) {
+  const auto student = inputs.find(roles.model.weight);
+  const auto teacher = inputs.find(roles.other.weight);
   if (student == inputs.end() || teacher == inputs.end()) return;
   if (!student->second.slice || !teacher->second.slice) return;
   if (teacher->second.rows() <= student->second.rows()) return;
   teacher->second = CutLike(group, backend, teacher->second, student->second.rows());
 }
 
-Context Sharded(Context context, Group& group) {
+EngineContext Sharded(EngineContext context, Group& group) {
   context.await = nullptr;
-  context.piecewise = false;
-  context.ranks = &group;
+  context.streamed = false;
+  context.communicator = &group;
+  context.votes = &group;
   return context;
 }
 
-class RankStep : public Step {
+class RankStep : public EngineStep {
  public:
-  RankStep(Group& group, std::shared_ptr<Step> step, TensorMap inputs)
+  RankStep(Group& group, std::shared_ptr<EngineStep> step, TensorMap inputs)
       : group_(group), step_(std::move(step)), inputs_(std::move(inputs)) {}
 
   std::vector<std::string> Needs() const override { return {}; }
 
-  Gradients Backward(const TensorMap& /*inputs*/, const TensorMap& upstream,
-                     const Context& context) override {
+  EngineGradients Backward(const TensorMap& /*inputs*/, const TensorMap& upstream,
+                           const EngineContext& context) override {
     const std::unique_ptr<Backend> backend = OpenBackend(context.placement);
     const Arrivals arrivals(group_, *backend, upstream);
     group_.Join(*backend);
@@ -80,20 +82,21 @@ class RankStep : public Step {
 
  private:
   Group& group_;
-  std::shared_ptr<Step> step_;
+  std::shared_ptr<EngineStep> step_;
   TensorMap inputs_;
 };
 
 }  // namespace
 
-Result ForwardTogether(Group& group, Engine& engine, Request request, Context context) {
+EngineResult ForwardTogether(Group& group, StepRunner& engine, Request request,
+                             EngineContext context) {
   const std::unique_ptr<Backend> backend = OpenBackend(context.placement);
-  AlignTeacher(group, *backend, request.inputs);
+  AlignTeacher(group, *backend, RolesOf(request.loss), request.inputs);
   const Arrivals arrivals(group, *backend, request.inputs);
   context = Sharded(std::move(context), group);
   if (group.rank() > 0)
     context.await = [&](const std::string& name, int64_t bytes) { arrivals.Await(name, bytes); };
-  Result result = engine.Forward(request, context);
+  EngineResult result = engine.Forward(request, context);
   group.Join(*backend);
   if (result.step) {
     result.step = std::make_shared<RankStep>(group, result.step, std::move(request.inputs));

@@ -1,3 +1,4 @@
+#include "kernels/rows/refine.h"
 #include "server/store/named_heads.h"
 #include "tests/cpp/helpers.h"
 

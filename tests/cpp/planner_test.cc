@@ -1,6 +1,7 @@
 #include "engine/planner/planner.h"
 
 #include "base/size.h"
+#include "kernels/cuda/hopper/profile.h"
 #include "tests/cpp/helpers.h"
 
 namespace lossd {
@@ -16,6 +17,7 @@ Problem Training(int64_t rows) {
           .vocab = 128'256,
           .element_bytes = 2,
           .costs = {.score_per_row = 12'292, .tile_per_row = 8192, .best_rows = 32'768},
+          .device = cuda::hopper::kH100,
           .hidden_gradient = true,
           .weight_gradient = true,
           .gradient_bytes = (rows + 128'256) * 4096 * 2,
@@ -23,24 +25,24 @@ Problem Training(int64_t rows) {
 }
 
 TEST(PlannerTest, TakesThreeProductsWheneverTheyFit) {
-  EXPECT_EQ(PlanStep(Training(16'384), 5120 * kMiB, {}).kind, Execution::KEEP);
-  EXPECT_EQ(PlanStep(Training(163'840), 5120 * kMiB, {}).kind, Execution::ROW_CHUNKS);
-  EXPECT_EQ(PlanStep(Training(16'384), 512 * kMiB, {}).kind, Execution::RECOMPUTE);
+  EXPECT_EQ(PlanStep(Training(16'384), 5120 * kMiB, {}).plan, Execution::KEEP);
+  EXPECT_EQ(PlanStep(Training(163'840), 5120 * kMiB, {}).plan, Execution::ROW_CHUNKS);
+  EXPECT_EQ(PlanStep(Training(16'384), 512 * kMiB, {}).plan, Execution::RECOMPUTE);
 
   Problem frozen = Training(16'384);
   frozen.weight_gradient = false;
-  EXPECT_EQ(PlanStep(frozen, 512 * kMiB, {}).kind, Execution::ROW_CHUNKS);
+  EXPECT_EQ(PlanStep(frozen, 512 * kMiB, {}).plan, Execution::ROW_CHUNKS);
   frozen.hidden_gradient = false;
-  EXPECT_EQ(PlanStep(frozen, 512 * kMiB, {}).kind, Execution::DIRECT);
+  EXPECT_EQ(PlanStep(frozen, 512 * kMiB, {}).plan, Execution::DIRECT);
 }
 
 TEST(PlannerTest, RecomputesWhatCannotBeChunked) {
   Problem problem = Training(163'840);
   problem.largest_group = 81'920;
-  EXPECT_EQ(PlanStep(problem, 5120 * kMiB, {}).kind, Execution::RECOMPUTE);
+  EXPECT_EQ(PlanStep(problem, 5120 * kMiB, {}).plan, Execution::RECOMPUTE);
   problem = Training(163'840);
   problem.reduced = false;
-  EXPECT_EQ(PlanStep(problem, 5120 * kMiB, {}).kind, Execution::RECOMPUTE);
+  EXPECT_EQ(PlanStep(problem, 5120 * kMiB, {}).plan, Execution::RECOMPUTE);
 
   Execution forced;
   forced.set_plan(Execution::ROW_CHUNKS);
@@ -52,9 +54,9 @@ TEST(PlannerTest, AChunkLeavesRoomForLargeBlocksOfLogits) {
   Problem distil = Training(81'920);
   distil.width = 2048;
   distil.gradient_bytes /= 2;
-  distil.costs = {.score_per_row = 8 * distil.vocab, .best_rows = 2048, .products = 3};
-  const Plan plan = PlanStep(distil, 5120 * kMiB, {});
-  EXPECT_EQ(plan.kind, Execution::ROW_CHUNKS);
+  distil.costs = {.score_per_row = 8 * distil.vocab, .best_rows = 2048, .gemms = 3};
+  const Tiling plan = PlanStep(distil, 5120 * kMiB, {});
+  EXPECT_EQ(plan.plan, Execution::ROW_CHUNKS);
   EXPECT_GE(plan.score_rows, 1536);
   EXPECT_GE(plan.chunk_rows, 6144);
   // The fused kernels need next to no room.
@@ -77,28 +79,39 @@ TEST(PlannerTest, EveryPlanStaysWithinTheWorkspace) {
     problem.weight_gradient = trial % 3 != 0;
     problem.largest_group = std::min(problem.rows, up_to(12));
     const int64_t workspace = 64'000 + up_to(35);
-    const Plan plan = PlanStep(problem, workspace, {});
+    const Tiling plan = PlanStep(problem, workspace, {});
     ASSERT_LE(plan.held_bytes, plan.working_bytes);
     ASSERT_LE(plan.working_bytes, workspace);
     ASSERT_GT(plan.score_rows, 0);
-    ASSERT_TRUE(plan.kind == Execution::RECOMPUTE || plan.chunk_rows >= problem.largest_group);
+    ASSERT_TRUE(plan.plan == Execution::RECOMPUTE || plan.chunk_rows >= problem.largest_group);
     ASSERT_LE(PlanSweep(problem, workspace, {}).working_bytes, workspace);
   }
 }
 
 TEST(PlannerTest, AServerFormsMoreRowsEarlyIfTheyFit) {
   Problem problem = Training(16'384);
-  problem.pause_rows = 1024;
   EXPECT_EQ(PlanStep(problem, 5120 * kMiB, {}).early_rows, 2048);
-  problem.pauses_away = 5;
-  const Plan plan = PlanStep(problem, 5120 * kMiB, {});
+  problem.served = true;
+  const Tiling plan = PlanStep(problem, 5120 * kMiB, {});
   EXPECT_EQ(plan.early_rows, 7168);
   EXPECT_EQ(plan.early_split, 6144);
   EXPECT_LE(plan.working_bytes, 5120 * kMiB);
 }
 
+TEST(PlannerTest, ShardsAndStreamsGetSmallerBlocks) {
+  Problem problem = Training(16'384);
+  EXPECT_EQ(PlanStep(problem, 5120 * kMiB, {}).score_rows, 16'384);
+  problem.sharded = true;
+  problem.weight_gradient = false;
+  EXPECT_EQ(PlanStep(problem, 5120 * kMiB, {}).score_rows, 8192);
+  EXPECT_EQ(PlanStep(problem, 5120 * kMiB, {}).gemm_rows, 4096);
+  problem.sharded = false;
+  problem.streamed = true;
+  EXPECT_EQ(PlanStep(problem, 5120 * kMiB, {}).score_rows, 1024);
+}
+
 TEST(PlannerTest, SamplesInChunksAfterAShortFirstOne) {
-  const SamplePlan plan = PlanSample(Training(16'384), 0x1p-12, 5120 * kMiB, {}).value();
+  const SampleTiling plan = PlanSample(Training(16'384), 0x1p-12, 5120 * kMiB, {}).value();
   EXPECT_EQ(plan.first_rows, 1024);
   EXPECT_EQ(plan.chunk_rows, 3840);
   EXPECT_GT(plan.slots, 4096);

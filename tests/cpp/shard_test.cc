@@ -77,12 +77,12 @@ class ShardTest : public GroupTest, public testing::WithParamInterface<v1::Execu
   }
 
   // The sum of two steps' weight gradients, then the hidden gradient.
-  std::vector<double> Gradients(bool sharded) {
-    const Context context{{.allocator = sharded ? allocators_.data() : nullptr}};
+  std::vector<double> EngineGradients(bool sharded) {
+    const EngineContext context{{{.allocator = sharded ? allocators_.data() : nullptr}}};
     const std::unique_ptr<Backend> backend = OpenBackend(context.placement);
     const Request request = sharded ? Sharded(request_) : request_;
     const auto step = [&] {
-      const Result result = leader_->Forward(engine_, request, context);
+      const EngineResult result = leader_->Forward(engine_, request, context);
       return result.step->Backward(request.inputs, {{"loss", Scalar(1)}}, context).tensors;
     };
     Accumulator sum;
@@ -98,11 +98,11 @@ class ShardTest : public GroupTest, public testing::WithParamInterface<v1::Execu
   Request request_ = calls::LinearCrossEntropy(
       {}, {Random(DType::kF32, {5, 8}, 1), Random(DType::kF32, {11, 8}, 2)},
       Numbers(DType::kI64, {5}, {7, -100, 0, 10, 4}));
-  Engine engine_{64 << 20};
+  StepRunner engine_{64 << 20};
 };
 
 TEST_P(ShardTest, AShortageOnOneRankIsSurvivedOrFailsThatCall) {
-  const auto right = testing::Pointwise(testing::DoubleNear(1e-6), Gradients(false));
+  const auto right = testing::Pointwise(testing::DoubleNear(1e-6), EngineGradients(false));
   for (const auto& [rank, lasting] : {std::pair(0, true), {2, true}, {1, false}}) {
     ShortAllocator& allocator = allocators_[rank];
     allocator.lasting = lasting;
@@ -111,7 +111,7 @@ TEST_P(ShardTest, AShortageOnOneRankIsSurvivedOrFailsThatCall) {
     for (int allowed = 0; allowed == 0 || allocator.allowed < 0; ++allowed) {
       allocator.allowed = allowed;
       try {
-        ASSERT_THAT(Gradients(true), right) << "rank " << rank << " after " << allowed;
+        ASSERT_THAT(EngineGradients(true), right) << "rank " << rank << " after " << allowed;
       } catch (const Error& error) {
         ASSERT_EQ(error.code(), Code::kResourceExhausted) << error.what();
         ++failures;
@@ -120,7 +120,7 @@ TEST_P(ShardTest, AShortageOnOneRankIsSurvivedOrFailsThatCall) {
     EXPECT_GT(failures, lasting ? 10 : 0);
     allocator.allowed = INT64_MAX;
   }
-  EXPECT_THAT(Gradients(true), right);
+  EXPECT_THAT(EngineGradients(true), right);
   const auto deadline = In(30);
   for (const ShortAllocator& allocator : allocators_) {
     while (allocator.alive > 0 && Clock::now() < deadline) std::this_thread::yield();
@@ -131,10 +131,11 @@ TEST_P(ShardTest, AShortageOnOneRankIsSurvivedOrFailsThatCall) {
 TEST_P(ShardTest, ACancelledCallLeavesTheGroupInStep) {
   const Request request = Sharded(request_);
   int polls = 0;
-  const Context context{.interrupted = [&] { return ++polls == 2; }};
+  const EngineContext context{{.interrupted = [&] { return ++polls == 2; }}};
   EXPECT_THAT([&] { leader_->Forward(engine_, request, context); },
               FailsWith(Code::kCancelled, ""));
-  EXPECT_THAT(Gradients(true), testing::Pointwise(testing::DoubleNear(1e-6), Gradients(false)));
+  EXPECT_THAT(EngineGradients(true),
+              testing::Pointwise(testing::DoubleNear(1e-6), EngineGradients(false)));
 }
 
 INSTANTIATE_TEST_SUITE_P(Under, ShardTest,
@@ -151,16 +152,16 @@ TEST_F(GroupTest, RanksAgreeOnSamplingAfterABackwardHasFailed) {
   Request request = calls::LinearCrossEntropy(
       {}, {HostTensor(DType::kF32, {kRows, 4}, hidden), Random(DType::kF32, {400'000, 4}, 2)},
       HostTensor(DType::kI64, {kRows}, std::vector<double>(kRows, 7)));
-  const auto backward = [&](const Result& result) {
-    return result.step->Backward(request.inputs, {{"loss", Scalar(1)}}, {});
+  const auto backward = [&](const EngineResult& result) {
+    return result.step->Backward(request.inputs, {{"loss", Scalar(1)}}, EngineContext());
   };
-  Engine engine(32 << 20);
+  StepRunner engine(32 << 20);
   const Tensor right = backward(engine.Forward(request, {})).tensors.at("_input");
   request = Sharded(request);
   request.execution.set_plan(v1::Execution::SAMPLED);
   request.execution.set_max_rows(kChunk);
   request.sampling.emplace().set_threshold(0x1p-60);
-  const Result result = leader_->Forward(engine, request, {});
+  const EngineResult result = leader_->Forward(engine, request, {});
   ASSERT_EQ(result.report.plan(), v1::Execution::SAMPLED);
 
   // In another call, one shortage evicts the entries and a second halves the workspace.
@@ -170,7 +171,7 @@ TEST_F(GroupTest, RanksAgreeOnSamplingAfterABackwardHasFailed) {
   leader_->Forward(engine, request, {});
 
   allocator.lasting = true;
-  std::optional<Gradients> gradients;
+  std::optional<EngineGradients> gradients;
   for (int allowed = 0; !gradients; ++allowed) {
     allocator.allowed = allowed;
     try {

@@ -76,7 +76,7 @@ class HopperKernels : public FusedKernels {
 
   void Score(const Matrix& hidden, const Matrix& weight, const LogitOptions& options,
              const int32_t* targets, RowStats* stats, const Matrix& kept,
-             Communicator* peers) override {
+             Communicator* communicator) override {
     Schedule schedule = ScheduleOf(hidden, weight, kMaxRuns);
     const Maps maps = MapsOf(hidden, weight, kept);
     const int rows = hidden.rows;
@@ -84,11 +84,12 @@ class HopperKernels : public FusedKernels {
     const DeviceArray<Partial> partials(backend_, hidden.rows * schedule.runs);
     const auto finish = [&](const Redo& redo) {
       const Parts runs{partials.data(), schedule.runs, schedule.runs, 1};
-      if (peers == nullptr) return LaunchOnRows(FinishRows, rows, runs, rows, stats, redo);
+      if (communicator == nullptr) return LaunchOnRows(FinishRows, rows, runs, rows, stats, redo);
       const DeviceArray<Partial> own(backend_, rows);
       LaunchOnRows(MergeRuns, rows, runs, rows, options.first_token, own.data());
-      const Buffer all = peers->Gather(backend_, own.buffer(), hidden.rows * sizeof(Partial));
-      const Parts ranks{static_cast<const Partial*>(all->data()), peers->count(), 1, rows};
+      const Buffer all =
+          communicator->Gather(backend_, own.buffer(), hidden.rows * sizeof(Partial));
+      const Parts ranks{static_cast<const Partial*>(all->data()), communicator->count(), 1, rows};
       LaunchOnRows(FinishRows, rows, ranks, rows, stats, redo);
     };
     if (!kept) {
@@ -105,10 +106,11 @@ class HopperKernels : public FusedKernels {
     const ScoreEpilogue<true> epilogue{rows,    cols,          schedule.runs,  options,
                                        targets, shifts.data(), partials.data()};
     LaunchOnRows(ShiftToTargets, rows, hidden, weight, options, targets, shifts.data());
-    if (peers != nullptr) {
-      const Buffer all = peers->Gather(backend_, shifts.buffer(), hidden.rows * sizeof(float));
-      backend_.SumRows({{all->data(), DType::kF32, peers->count(), rows, rows},
-                        peers->count(),
+    if (communicator != nullptr) {
+      const Buffer all =
+          communicator->Gather(backend_, shifts.buffer(), hidden.rows * sizeof(float));
+      backend_.SumRows({{all->data(), DType::kF32, communicator->count(), rows, rows},
+                        communicator->count(),
                         {shifts.data(), DType::kF32, 1, rows, rows}});
     }
     Launch(maps, schedule, epilogue);

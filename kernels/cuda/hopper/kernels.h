@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/backend.h"
+#include "kernels/fused.h"
 
 namespace lossd::cuda::hopper {
 

@@ -2,16 +2,16 @@
 #pragma once
 
 #include "engine/entries.h"
-#include "engine/plans/products.h"
 #include "engine/plans/sample.h"
+#include "engine/plans/sinks.h"
 
 namespace lossd {
 
-class SparseProducts {
+class SparseGemms {
  public:
   // The selection must not be empty. With `for_export`, Export may be called.
-  SparseProducts(const Scorer& scorer, const Task& task, const Scores& scores, const Sample& sample,
-                 const Selection& selection, bool for_export);
+  SparseGemms(const Scorer& scorer, const Task& task, const Scores& scores, const Sample& sample,
+              const Selection& selection, bool for_export);
 
   // Over all ranks.
   int64_t entries() const { return all_entries_; }

@@ -1,4 +1,4 @@
-#include "engine/plans/sparse_products.h"
+#include "engine/plans/sparse_gemms.h"
 
 #include <algorithm>
 #include <cmath>
@@ -10,9 +10,9 @@ namespace {
 // Every rank's value, on the host. Waits.
 template <class T>
 std::vector<T> FromAll(const BoundModel& model, const DeviceArray<T>& own) {
-  std::vector<T> all(model.ranks != nullptr ? model.ranks->count() : 1);
-  const Buffer gathered = model.ranks != nullptr
-                              ? model.ranks->Gather(model.backend, own.buffer(), sizeof(T))
+  std::vector<T> all(model.communicator != nullptr ? model.communicator->count() : 1);
+  const Buffer gathered = model.communicator != nullptr
+                              ? model.communicator->Gather(model.backend, own.buffer(), sizeof(T))
                               : own.buffer();
   model.backend.Download(all.data(), gathered->data(), all.size() * sizeof(T));
   return all;
@@ -30,8 +30,8 @@ double RelativeVariance(double variance, double square) {
 
 }  // namespace
 
-SparseProducts::SparseProducts(const Scorer& scorer, const Task& task, const Scores& scores,
-                               const Sample& sample, const Selection& selection, bool for_export)
+SparseGemms::SparseGemms(const Scorer& scorer, const Task& task, const Scores& scores,
+                         const Sample& sample, const Selection& selection, bool for_export)
     : model_(scorer.model()),
       backend_(model_.backend),
       task_(task),
@@ -52,11 +52,11 @@ SparseProducts::SparseProducts(const Scorer& scorer, const Task& task, const Sco
   unit_ = UnitFor(largest) * kHeadroom;
   weighed_ = Weigh(std::move(rows), 1, for_export, &moments_.data()->all);
   counts_ = {weighed_.entries.count};
-  if (model_.ranks != nullptr) counts_ = FromAll(model_, DeviceArray(backend_, counts_));
+  if (model_.communicator != nullptr) counts_ = FromAll(model_, DeviceArray(backend_, counts_));
   all_entries_ = std::reduce(counts_.begin(), counts_.end());
 }
 
-PickedRow SparseProducts::Picked(int32_t row, const Sample::Line& line, const RowGrad& grad) const {
+PickedRow SparseGemms::Picked(int32_t row, const Sample::Line& line, const RowGrad& grad) const {
   const RowStats& stats = scores_.stats[row];
   return {line.picks,
           line.count,
@@ -66,8 +66,8 @@ PickedRow SparseProducts::Picked(int32_t row, const Sample::Line& line, const Ro
           CoefficientsFor(task_, scores_, model_, row, grad)};
 }
 
-SparseProducts::Weighed SparseProducts::Weigh(std::vector<PickedRow> rows, int64_t per_line,
-                                              bool with_tokens, Variances* variances) const {
+SparseGemms::Weighed SparseGemms::Weigh(std::vector<PickedRow> rows, int64_t per_line,
+                                        bool with_tokens, Variances* variances) const {
   std::vector<int32_t> starts;
   int32_t count = 0;
   for (int64_t i = 0; i < std::ssize(rows); ++i) {
@@ -86,33 +86,33 @@ SparseProducts::Weighed SparseProducts::Weigh(std::vector<PickedRow> rows, int64
   out.lines = {std::ssize(starts) - 1, count, out.starts.data(), out.columns.data(),
                out.values.data()};
   const DeviceArray on_device(backend_, rows);
-  backend_.RunSparse(WeighPicks{std::ssize(rows), on_device.data(), model_.AllRows(), model_.weight,
-                                model_.options, out.entries, out.tokens.data(), unit_, variances});
+  backend_.Run(WeighPicks{std::ssize(rows), on_device.data(), model_.AllRows(), model_.weight,
+                          model_.options, out.entries, out.tokens.data(), unit_, variances});
   return out;
 }
 
-void SparseProducts::Multiply(const Sinks& sinks, bool exported) {
+void SparseGemms::Multiply(const Sinks& sinks, bool exported) {
   if (sinks.hidden) {
     if (selection_.size() < sinks.hidden.rows) Clear(backend_, sinks.hidden);
     const DeviceArray rows(backend_, sinks.HiddenRowsOf(selection_));
-    backend_.RunSparse(SparseProduct{weighed_.lines, model_.weight, sinks.hidden, rows.data()});
+    backend_.Run(SparseProduct{weighed_.lines, model_.weight, sinks.hidden, rows.data()});
     if (sinks.on_final) sinks.on_final(sinks.hidden.rows);
   }
   if (sinks.weight || sinks.bias || exported) {
     const Columns columns(backend_, weighed_.entries, model_.weight.rows);
     Moments* moments = moments_.data();
     if (sinks.weight || exported) {
-      backend_.RunSparse(
+      backend_.Run(
           SparseProduct{columns, model_.AllRows(), sinks.weight, nullptr, &moments->weight, unit_});
     }
     if (sinks.bias) {
       const DeviceArray one(backend_, std::vector{1.0f});
-      backend_.RunSparse(SparseProduct{columns,
-                                       {one.data(), DType::kF32, model_.AllRows().rows, 1, 0},
-                                       {sinks.bias.data, DType::kF32, columns.count, 1, 1},
-                                       nullptr,
-                                       &moments->bias,
-                                       unit_});
+      backend_.Run(SparseProduct{columns,
+                                 {one.data(), DType::kF32, model_.AllRows().rows, 1, 0},
+                                 {sinks.bias.data, DType::kF32, columns.count, 1, 1},
+                                 nullptr,
+                                 &moments->bias,
+                                 unit_});
     }
   }
   if (sinks.hidden) CompareTwins();
@@ -120,7 +120,7 @@ void SparseProducts::Multiply(const Sinks& sinks, bool exported) {
 
 // A row's entries are drawn together, and what the rows of a real head have in common cancels. So
 // the entries' variances tell the hidden gradient's only up to a factor, which is measured here.
-void SparseProducts::CompareTwins() const {
+void SparseGemms::CompareTwins() const {
   const int64_t count = std::ssize(sample_.twins);
   std::vector<PickedRow> rows;
   for (int32_t row = 0; row < count; ++row) {
@@ -133,18 +133,18 @@ void SparseProducts::CompareTwins() const {
   }
   if (rows.empty()) return;
   const Weighed pairs = Weigh(std::move(rows), 2, false, &moments_.data()->twins);
-  backend_.RunSparse(SparseProduct{
+  backend_.Run(SparseProduct{
       pairs.lines, model_.weight, {}, nullptr, &moments_.data()->between_twins, unit_});
 }
 
-void SparseProducts::Export(const std::string& weight, TensorMap& gradients) const {
+void SparseGemms::Export(const std::string& weight, TensorMap& gradients) const {
   const auto add = [&](const std::string& name, DType dtype, const Buffer& own) {
     Tensor& tensor = gradients[name] = {dtype, {all_entries_}, own->data(), backend_.device(), own};
-    if (model_.ranks == nullptr) return;
+    if (model_.communicator == nullptr) return;
     const int64_t most = 4 * std::ranges::max(counts_);
     const Buffer padded = backend_.Allocate(most);
     backend_.Copy(padded->data(), own->data(), 4 * weighed_.entries.count);
-    const Buffer all = model_.ranks->Gather(backend_, padded, most);
+    const Buffer all = model_.communicator->Gather(backend_, padded, most);
     tensor = Allocated(backend_, tensor);
     auto* to = static_cast<char*>(tensor.data);
     for (int64_t rank = 0; rank < std::ssize(counts_); to += 4 * counts_[rank++]) {
@@ -157,13 +157,13 @@ void SparseProducts::Export(const std::string& weight, TensorMap& gradients) con
   add(names.values, DType::kF32, weighed_.values.buffer());
 }
 
-v1::SamplingReport SparseProducts::Estimate(const Matrix& hidden) const {
-  backend_.RunSparse(AddSquare{hidden, unit_, &moments_.data()->hidden});
+v1::SamplingReport SparseGemms::Estimate(const Matrix& hidden) const {
+  backend_.Run(AddSquare{hidden, unit_, &moments_.data()->hidden});
   std::vector<Moments> ranks = FromAll(model_, moments_);
   if (ranks.front().hidden != 0 && std::ranges::any_of(ranks, &Moments::unmeasured)) {
     // The factor if nothing cancelled.
     const float root = std::sqrt(static_cast<float>(model_.weight.rows));
-    backend_.RunSparse(AddSquare{model_.weight, root, &moments_.data()->head_row});
+    backend_.Run(AddSquare{model_.weight, root, &moments_.data()->head_row});
     ranks = FromAll(model_, moments_);
   }
   Moments sum;

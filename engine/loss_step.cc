@@ -1,0 +1,121 @@
+#include "engine/loss_step.h"
+
+#include "base/fail.h"
+#include "engine/planner/execution.h"
+
+namespace lossd {
+namespace {
+
+bool IsPartOf(const Model& model, const std::string& name) {
+  return !name.empty() && (name == model.hidden || name == model.weight || name == model.bias);
+}
+
+}  // namespace
+
+LossStep::LossStep(std::unique_ptr<Loss> loss, const Request& request,
+                   std::shared_ptr<Workspace> workspace)
+    : loss_(std::move(loss)),
+      execution_(request.execution),
+      workspace_(std::move(workspace)),
+      formula_(loss_, workspace_),
+      sampling_{request.gradients.empty() ? std::nullopt : request.sampling} {
+  for (const auto& [name, dtype] : request.gradients) {
+    if (!IsPartOf(task().model, name)) {
+      Refuse("gradients: got '{}', want an input that is given and has a gradient, such as '{}'",
+             name, task().model.hidden);
+    }
+    if (const DType own = request.inputs.at(name).dtype; dtype != own && dtype != DType::kF32) {
+      Refuse("gradients['{}']: got {}, want float32 or {}", name, NameOf(dtype), NameOf(own));
+    }
+  }
+  // A reference is only scored, but the gradient of the other losses depends on their second input.
+  const bool reads_other = task().other && task().kind != Task::Kind::kSoftmax;
+  for (const auto& [name, tensor] : request.inputs) {
+    if (IsPartOf(task().model, name) || (reads_other && IsPartOf(*task().other, name))) {
+      layouts_[name] = {.dtype = tensor.dtype,
+                        .shape = tensor.shape,
+                        .packed_rows = tensor.packed_rows,
+                        .slice = tensor.slice};
+    }
+  }
+  for (const auto& [name, dtype] : request.gradients) {
+    (gradients_[name] = layouts_.at(name)).dtype = dtype;
+  }
+}
+
+int64_t LossStep::Allowed(int64_t bytes) const {
+  return execution_.workspace_bytes() > 0 ? std::min(bytes, execution_.workspace_bytes()) : bytes;
+}
+
+void LossStep::NoteSampling(v1::Report& report) const {
+  if (!sampling_.options) return;
+  v1::SamplingReport& sampling = *report.mutable_sampling();
+  if (sampling_.obstacle) sampling.set_exact_because(*sampling_.obstacle);
+}
+
+EngineResult LossStep::Forward(const TensorMap& inputs, const EngineContext& context,
+                               Backend& backend) {
+  device_ = backend.device();
+  EngineResult result;
+  workspace_->Run(context, [&](int64_t bytes) {
+    formula_ = Formula(loss_, workspace_);
+    sampling_.obstacle = ObstacleTo(task(), execution_);
+    result = RunForward({inputs, context, backend, Allowed(bytes)});
+  });
+  NoteSampling(result.report);
+  result.loss = loss_;
+  result.scores = formula_.scores();
+  return result;
+}
+
+std::vector<std::string> LossStep::Needs() const {
+  std::vector<std::string> names;
+  names.reserve(layouts_.size());
+  for (const auto& [name, layout] : layouts_) names.push_back(name);
+  return names;
+}
+
+EngineGradients LossStep::Backward(const TensorMap& inputs, const TensorMap& upstream,
+                                   const EngineContext& context) {
+  if (context.placement.device != device_) {
+    Refuse("device: got {}, want {} as in Forward", context.placement.device.name(),
+           device_.name());
+  }
+  for (const auto& [name, layout] : layouts_) {
+    const auto found = inputs.find(name);
+    if (found == inputs.end()) continue;  // refused later, if it turns out to be needed
+    if (found->second.dtype != layout.dtype || found->second.shape != layout.shape ||
+        found->second.packed_rows != layout.packed_rows) {
+      Refuse("{}: got another tensor in Backward, want {} {} as in Forward", name,
+             NameOf(layout.dtype), Describe(layout.shape));
+    }
+  }
+  for (const auto& [name, tensor] : upstream) {
+    const auto found = task().outputs.find(name);
+    if (found == task().outputs.end() || !found->second.differentiable) {
+      Refuse("upstream: got '{}', want an output that has a gradient", name);
+    }
+    if (tensor.shape != found->second.shape || tensor.packed_rows) {
+      Refuse("upstream['{}'].shape: got {}, want {}, not packed", name, Describe(tensor.shape),
+             Describe(found->second.shape));
+    }
+    if (!tensor.device.is_cpu() && tensor.device != device_) {
+      Refuse("upstream['{}']: got a tensor on {}, want {}", name, tensor.device.name(),
+             device_.name());
+    }
+  }
+  const std::unique_ptr<Backend> backend = OpenBackend(context.placement);
+  EngineGradients gradients;
+  workspace_->Run(context, [&](int64_t bytes) {
+    gradients = RunBackward({inputs, context, *backend, Allowed(bytes)}, upstream);
+  });
+  NoteSampling(gradients.report);
+  if (sampling_.options && !sampling_.obstacle &&
+      !gradients.report.sampling().has_entries_per_row()) {
+    gradients.report.mutable_sampling()->set_entries_per_row(0);  // No row had a gradient.
+    gradients.report.mutable_sampling()->set_relative_error(0);
+  }
+  return gradients;
+}
+
+}  // namespace lossd

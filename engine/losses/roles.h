@@ -1,0 +1,32 @@
+// What a loss's inputs and options are for. Nothing else may read a meaning into their names.
+#pragma once
+
+#include <set>
+#include <string>
+
+#include "lossd/v1/losses.pb.h"
+
+namespace lossd {
+
+// Each field names an input or an option. It is empty if the loss has none in that role.
+struct ModelRoles {
+  std::string hidden;  // or, for a loss without a head, the given matrix
+  std::string weight = {};
+  std::string bias = {};
+  std::string scale_option = {};
+  std::string softcap_option = {};
+};
+
+struct Roles {
+  ModelRoles model;                     // which gets the gradients
+  ModelRoles other = {};                // a reference, a teacher or a second matrix
+  std::string temperature_option = {};  // of both
+};
+
+// All empty if no kind of loss is set.
+Roles RolesOf(const v1::Loss& options);
+
+// The inputs that are a head's weight.
+std::set<std::string> HeadInputs(const v1::Loss& options);
+
+}  // namespace lossd

@@ -1,0 +1,27 @@
+// From a pass to the Plan that runs it.
+#pragma once
+
+#include "engine/plans/plan.h"
+
+namespace lossd {
+
+// All ranks come to the same plan, with the same sizes.
+std::unique_ptr<Plan> ChooseForward(ForwardPass& pass);
+
+// For a Backward whose Forward's plan is gone, because it was evicted or used by an earlier
+// Backward. If the result cannot serve either, the step falls back to LastResort.
+std::unique_ptr<Plan> ChooseBackward(BackwardPass& pass);
+
+// Serves any Backward.
+std::unique_ptr<Plan> LastResort();
+
+// Each of these is defined by its plan's file in engine/plans.
+std::unique_ptr<Plan> MakeKeepPlan(const Tiling& tiling);
+std::unique_ptr<Plan> MakeRowChunkPlan(const Tiling& tiling);
+std::unique_ptr<Plan> MakeRecomputePlan(const Tiling& tiling);
+// These two score some rows first. They are null, and leave the reason in `pass.sampling`, if the
+// step is better run exact.
+std::unique_ptr<Plan> MakeSampledPlan(ForwardPass& pass);
+std::unique_ptr<Plan> SampleAgain(BackwardPass& pass);
+
+}  // namespace lossd

@@ -1,0 +1,45 @@
+// A step as the planner sees it: sizes, and nothing of its values.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/profile.h"
+
+namespace lossd {
+
+// What a scorer needs, in bytes unless noted.
+struct ScorerCosts {
+  int64_t score_per_row = 0;
+  int64_t tile_per_row = 0;    // while recomputing, beyond the tile of the gradient
+  int64_t tile_per_entry = 0;  // likewise
+  int64_t best_rows = 0;       // more rows than this in one block are no faster
+  double gemms = 1;            // the cost of the logits, in GEMMs of the model's own size
+};
+
+struct Problem {
+  int64_t rows;
+  int64_t width;      // H
+  int64_t vocab;      // of this rank's slice
+  int element_bytes;  // of the compute type
+  ScorerCosts costs;
+  DeviceProfile device;
+
+  bool hidden_gradient = false;
+  bool weight_gradient = false;
+  bool bias_gradient = false;
+  int64_t gradient_bytes = 0;  // of all that Backward returns
+
+  bool can_keep = true;       // a kept matrix can serve the row gradients that will come
+  bool smooths = false;       // label smoothing, for which Backward rewrites a kept matrix
+  bool reduced = false;       // the row gradients are known in Forward, up to one factor
+  int64_t largest_group = 1;  // the most rows whose row gradients depend on each other
+
+  // See EngineContext.
+  bool served = false;
+  bool streamed = false;
+  bool sharded = false;
+
+  bool any_gradient() const { return hidden_gradient || weight_gradient || bias_gradient; }
+};
+
+}  // namespace lossd

@@ -1,0 +1,110 @@
+#include "engine/plans/gradient_buffers.h"
+
+#include <algorithm>
+
+namespace lossd {
+namespace {
+
+// out[the row's source] = scale * sums[row], with a position's two rows added up.
+void ScatterRows(const BoundModel& model, const Matrix& sums, float scale, const Matrix& out) {
+  std::vector<int32_t> to;
+  std::vector<int32_t> first;
+  std::vector<int32_t> second;
+  for (int32_t row = 0; row < std::ssize(model.source_rows); ++row) {
+    if (!to.empty() && to.back() == model.source_rows[row]) {
+      second.back() = row;
+      continue;
+    }
+    to.push_back(model.source_rows[row]);
+    first.push_back(row);
+    second.push_back(-1);
+  }
+  Backend& backend = model.backend;
+  const DeviceArray targets(backend, to);
+  const DeviceArray firsts(backend, first);
+  const DeviceArray seconds(backend, second);
+  if (std::ssize(to) < out.rows) Clear(backend, out);
+  backend.Run(CombineRows{std::ssize(to),
+                          out,
+                          targets.data(),
+                          {sums, firsts.data(), nullptr, scale},
+                          {sums, seconds.data(), nullptr, scale}});
+}
+
+}  // namespace
+
+GradientBuffers::GradientBuffers(const Task& task, const BoundModel& model, const TensorMap& wanted,
+                                 const EngineContext& context)
+    : task_(task), model_(model), wanted_(wanted), context_(context) {}
+
+Matrix GradientBuffers::Output(const std::string& input) {
+  if (!wanted_.contains(input)) return {};
+  const auto [entry, added] = result_.tensors.emplace(input, wanted_.at(input));
+  Tensor& gradient = entry->second;
+  if (added && context_.place && !gradient.slice) context_.place(input, gradient);
+  if (added && gradient.data == nullptr) gradient = Allocated(model_.backend, gradient);
+  return MatrixOf(gradient);
+}
+
+Sinks GradientBuffers::Hidden() {
+  const Matrix out = Output(task_.model.hidden);
+  if (!out) return {};
+  // Rows that share a position, and ranks' shares, are added in fp32 before they are rounded.
+  const std::vector<int32_t>& at = task_.positions;
+  if (model_.communicator != nullptr || std::adjacent_find(at.begin(), at.end()) != at.end()) {
+    if (!hidden_sums_) {
+      hidden_sums_ = Scratch(model_.backend, DType::kF32, task_.rows(), out.cols);
+      over_ranks_.emplace(model_.communicator, model_.backend, hidden_sums_);
+    }
+    Sinks sinks{.hidden = hidden_sums_};
+    if (*over_ranks_) sinks.on_final = [this](int64_t rows) { over_ranks_->Start(rows); };
+    return sinks;
+  }
+  Sinks sinks{.hidden = out, .hidden_rows = &model_.source_rows};
+  if (context_.streamed) {
+    sinks.on_final = [this, each = out.cols * SizeOf(out.dtype)](int64_t rows) {
+      result_.milestones.push_back({task_.model.hidden, rows * each, model_.backend.Record()});
+    };
+  }
+  return sinks;
+}
+
+Matrix GradientBuffers::Weight() { return Output(task_.model.weight); }
+
+Matrix GradientBuffers::Bias() {
+  if (Output(task_.model.bias) && !bias_sums_) {
+    bias_sums_ = Scratch(model_.backend, DType::kF32, 1, model_.weight.rows);
+  }
+  return bias_sums_;
+}
+
+Sinks GradientBuffers::Open() {
+  Sinks sinks = Hidden();
+  sinks.weight = Weight();
+  sinks.bias = Bias();
+  return sinks;
+}
+
+void GradientBuffers::TakeSums(Scratch hidden, const Matrix& weight, Scratch bias, float scale) {
+  if (weight) CopyRows(model_.backend, Weight(), weight, scale);
+  hidden_sums_ = std::move(hidden);
+  bias_sums_ = std::move(bias);
+  scale_ = scale;
+}
+
+void GradientBuffers::JoinRanks() {
+  if (over_ranks_) over_ranks_->Finish();
+}
+
+EngineGradients GradientBuffers::Finish() {
+  JoinRanks();
+  if (hidden_sums_) ScatterRows(model_, hidden_sums_, scale_, Output(task_.model.hidden));
+  if (bias_sums_) {
+    const Matrix bias = Output(task_.model.bias);
+    if (model_.communicator != nullptr) bias_sums_ = WholeRow(model_, bias_sums_, bias.cols);
+    CopyRows(model_.backend, bias, bias_sums_, scale_);
+  }
+  return std::move(result_);
+}
+
+}  // namespace lossd

@@ -1,0 +1,50 @@
+// The gradients that one Backward returns.
+#pragma once
+
+#include "engine/plans/rank_sums.h"
+#include "engine/plans/sinks.h"
+
+namespace lossd {
+
+// Each gradient is allocated when a plan first asks for it, so that the plan may use its room until
+// then. Where rows must still be added up, a plan is given fp32 sums to write instead, and Finish
+// rounds them into the gradient.
+class GradientBuffers {
+ public:
+  GradientBuffers(const Task& task, const BoundModel& model, const TensorMap& wanted,
+                  const EngineContext& context);
+  GradientBuffers(const GradientBuffers&) = delete;
+
+  // These are uninitialised, and absent if the gradient is not wanted. The first sets only the
+  // fields of the hidden gradient.
+  Sinks Hidden();
+  Matrix Weight();
+  Matrix Bias();
+  Sinks Open();
+
+  // Instead of the above, for a plan that has the unscaled fp32 sums already: `hidden` by task row
+  // and added up over ranks, the others for this rank's slice.
+  void TakeSums(Scratch hidden, const Matrix& weight, Scratch bias, float scale);
+
+  // Later work sees the hidden gradient added up over ranks.
+  void JoinRanks();
+  // For a plan that returns other tensors in place of a gradient.
+  TensorMap& tensors() { return result_.tensors; }
+
+  EngineGradients Finish();
+
+ private:
+  Matrix Output(const std::string& input);
+
+  const Task& task_;
+  const BoundModel& model_;
+  const TensorMap& wanted_;
+  const EngineContext& context_;
+  EngineGradients result_;
+  Scratch hidden_sums_;
+  Scratch bias_sums_;
+  float scale_ = 1;                    // of both
+  std::optional<RankSum> over_ranks_;  // of `hidden_sums_`
+};
+
+}  // namespace lossd

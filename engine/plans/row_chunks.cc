@@ -1,0 +1,94 @@
+// The plan that does all three GEMMs in Forward, a chunk of rows at a time. It serves a loss that
+// is one number, whose gradients Backward then only has to scale.
+
+#include <algorithm>
+
+#include "engine/planner/choose.h"
+#include "engine/plans/kept_gemms.h"
+
+namespace lossd {
+namespace {
+
+// The most whole groups from `begin` on that fit in `most` rows.
+RowRange NextChunk(const Task& task, int64_t begin, int64_t most) {
+  const std::vector<int64_t>& ends = task.group_ends;
+  if (ends.empty()) return {begin, std::min(task.rows(), begin + most)};
+  return {begin, *(std::upper_bound(ends.begin(), ends.end(), begin + most) - 1)};
+}
+
+class RowChunkPlan : public Plan {
+ public:
+  explicit RowChunkPlan(const Tiling& tiling) : tiling_(tiling) {}
+
+  Work Forward(ForwardPass& pass) override {
+    const Model& names = pass.task.model;
+    const Matrix& weight = pass.model().weight;
+    const auto take = [&](const std::string& input, int64_t rows, int64_t cols) {
+      return pass.Wants(input) ? Scratch(pass.backend, DType::kF32, rows, cols) : Scratch();
+    };
+    hidden_ = take(names.hidden, pass.rows(), weight.cols);
+    weight_ = take(names.weight, weight.rows, weight.cols);
+    bias_ = take(names.bias, 1, weight.rows);
+    const int64_t chunks = SumChunks(pass);
+    pass.EnqueueOutputs({});
+    return {.plan = v1::Execution::ROW_CHUNKS,
+            .rows = pass.rows(),
+            .chunks = chunks,
+            .workspace_bytes = tiling_.working_bytes,
+            .flops = pass.ScoringFlops() + pass.GradientFlops(pass.rows()),
+            .held_bytes = tiling_.held_bytes};
+  }
+
+  std::optional<Work> Backward(BackwardPass& pass) override {
+    pass.workspace.MakeRoom(tiling_.working_bytes);
+    const auto found = pass.upstream.find("loss");
+    const float scale =
+        found == pass.upstream.end() ? 0 : Convert<double>(OnHost(pass.backend, found->second))[0];
+    pass.gradients.TakeSums(std::move(hidden_), weight_, std::move(bias_), scale);
+    return Work{v1::Execution::ROW_CHUNKS, summed_rows_, 1, tiling_.held_bytes};
+  }
+
+ private:
+  // Returns the number of chunks.
+  int64_t SumChunks(ForwardPass& pass) {
+    const BoundModel& model = pass.model();
+    Sinks sinks{hidden_, nullptr, weight_, bias_};
+    RankSum over_ranks(model.communicator, pass.backend, hidden_);
+    const Scratch room(pass.backend, model.weight.dtype, tiling_.chunk_rows, model.weight.rows);
+    std::vector<RowGrad> grads(pass.rows());
+    int64_t chunks = 0;
+    for (int64_t begin = 0; begin < pass.rows(); ++chunks) {
+      const RowRange chunk = NextChunk(pass.task, begin, tiling_.chunk_rows);
+      const Matrix kept = room.Rows(0, chunk.size());
+      begin = chunk.end;
+      pass.scorer.Score(chunk, kept, tiling_.score_rows).Wait(pass.backend);
+      pass.formula.loss().Differentiate("loss", chunk, *pass.formula.scores(), grads);
+      Selection selection = Select(chunk, grads, pass.context.votes);
+      if (over_ranks) {
+        sinks.on_final = [&](int64_t rows) { over_ranks.Start(std::min(rows, chunk.end)); };
+      }
+      if (selection.size() == 0) continue;
+      summed_rows_ += selection.size();
+      MultiplyKept(pass.scorer, std::move(selection), chunk, kept, tiling_.gemm_rows, sinks);
+      sinks.accumulate = true;
+    }
+    if (summed_rows_ == 0) Clear(pass.backend, sinks);
+    over_ranks.Finish();
+    return chunks;
+  }
+
+  const Tiling tiling_;
+  // The gradients for an upstream gradient of 1, in fp32. Each is absent unless it is wanted.
+  Scratch hidden_;  // [rows, H]
+  Scratch weight_;
+  Scratch bias_;
+  int64_t summed_rows_ = 0;  // that have a gradient
+};
+
+}  // namespace
+
+std::unique_ptr<Plan> MakeRowChunkPlan(const Tiling& tiling) {
+  return std::make_unique<RowChunkPlan>(tiling);
+}
+
+}  // namespace lossd

@@ -1,0 +1,25 @@
+// The CPU is tiled as a GPU is, so that its tests take the same paths. Only the commented values
+// are its own.
+#pragma once
+
+#include "kernels/profile.h"
+
+namespace lossd::cpu {
+
+inline constexpr DeviceProfile kProfile = {
+    .tile = 256,
+    .wave_elements = 128 * 128 * 256,
+    .ridge_rows = 128,
+    .accumulate_depth = 1024,
+    .launch_cost = 2e9,
+    .largest_tile_bytes = int64_t{768} << 20,
+    .blas_rows = 512,  // More only cost page faults.
+    .fused_rows = 32768,
+    .sampled_rows = 4096,
+    .sampled_bytes = int64_t{512} << 20,
+    .gather_cost_fp32 = 16,
+    .gather_cost_16_bit = 16,  // 16-bit values are widened first.
+    .formula_depth = 0,
+};
+
+}  // namespace lossd::cpu

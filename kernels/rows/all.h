@@ -1,0 +1,10 @@
+// Every RowKernel, for the backends that compile them.
+#pragma once
+
+#include "kernels/rows/combine.h"
+#include "kernels/rows/distil.h"
+#include "kernels/rows/gradient.h"
+#include "kernels/rows/pairwise.h"
+#include "kernels/rows/refine.h"
+#include "kernels/rows/score.h"
+#include "kernels/rows/staged.h"
