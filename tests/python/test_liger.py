@@ -23,8 +23,9 @@ DIFFERENT = {
     "orpo-no_nll-empty_row": "0/0 for an empty row",
     "dpo-sigmoid-no_reference-empty_chosen": "0/0 in nll_loss",
     "kto-kl_per_row": "kl meets every row",
-    "kto-average-chunked": "chunk_size above 1 raises",
 }
+# Where it says that Liger-Kernel raises.
+RAISES = {"kto-average-chunked": "chunk_size above 1"}
 CHUNKED = [
     name
     for name, (case, _, _) in CASES.items()
@@ -43,25 +44,39 @@ CHUNKED = [
 pytestmark = pytest.mark.filterwarnings("ignore:.*padded with zeros")
 
 
-def compare(case):
+def run_liger(case):
     kind = getattr(liger, f"Liger{case.name}")
-    theirs = case.run(lambda inputs: kind(**case.options | {"compiled": False})(**inputs))
-    ours = case.run()
+    return case.run(lambda inputs: kind(**case.options | {"compiled": False})(**inputs))
+
+
+def assert_agree(ours, theirs):
     for index, (a, b) in enumerate(zip(ours.outputs, theirs.outputs, strict=True)):
         assert_close(a, b.view(a.shape), what=f"output {index}")
     for name, gradient in theirs.gradients.items():
         assert_close(ours.gradients[name], gradient, 1e-4, 0, name)
 
 
-@pytest.mark.parametrize("name", [name for name in CHUNKED if name not in DIFFERENT])
+@pytest.mark.parametrize("name", [name for name in CHUNKED if name not in DIFFERENT | RAISES])
 def test_we_agree(name):
-    compare(dataclasses.replace(CASES[name][0], upstream=[torch.tensor(0.5)]))
+    case = dataclasses.replace(CASES[name][0], upstream=[torch.tensor(0.5)])
+    assert_agree(case.run(), run_liger(case))
 
 
 @pytest.mark.parametrize("name", DIFFERENT)
 def test_we_differ_where_the_manual_says_so(name):
-    with pytest.raises((AssertionError, RuntimeError)):
-        compare(CASES[name][0])
+    case = CASES[name][0]
+    ours, theirs = case.check(), run_liger(case)
+    with pytest.raises(AssertionError, match="is off by"):
+        assert_agree(ours, theirs)
+
+
+@pytest.mark.parametrize("name", RAISES)
+def test_we_are_right_where_liger_raises(name):
+    case = CASES[name][0]
+    case.check()
+    with pytest.raises(RuntimeError, match="size of tensor") as raised:
+        run_liger(case)
+    assert not isinstance(raised.value, lossd.Error)
 
 
 @pytest.mark.parametrize("name", sorted({CASES[name][0].name for name in CHUNKED}))
