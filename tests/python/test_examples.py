@@ -53,27 +53,31 @@ def test_trl_grpo(execute, tmp_path, monkeypatch, shared_server):
     assert run["latest"]["entropy"] > 0
 
 
-@pytest.mark.parametrize("preloaded", [False, True])
-def test_distil(preloaded, execute, tmp_path, monkeypatch):
+def test_distil_uses_the_head_of_the_teacher_that_it_is_given(execute, tmp_path, monkeypatch):
     student = saved(tmp_path / "student")
-    teacher = saved(tmp_path / "teacher", seed=1, hidden_size=96)
+    first, second = (saved(tmp_path / f"{seed}", seed=seed, hidden_size=96) for seed in (1, 2))
     texts = runpy.run_path(str(ROOT / "examples/distil.py"))["TEXTS"]
     tokenizer = tiny.tokenizer(sorted(set(" ".join(texts).split())))
     tokenizer.save_pretrained(student)
-    with Server(*["--head", f"teacher={teacher}"] * preloaded) as server:
-        monkeypatch.setenv("LOSSD_ADDRESS", server.address)
-        output = execute("examples/distil.py", "--teacher", teacher, "--student", student)
-    losses = [float(value) for value in re.findall(r"KL from the teacher (\S+)", output)]
-
     batch = tokenizer(list(texts), padding=True, return_tensors="pt")
-    q, p = (
-        transformers.AutoModelForCausalLM.from_pretrained(folder)(**batch).logits.log_softmax(-1)
-        for folder in (student, teacher)
-    )
-    want = (p.exp() * (p - q)).sum(-1)[batch["attention_mask"].bool()].mean()
-    assert losses[0] == pytest.approx(want.item(), rel=1e-4)
-    assert losses == sorted(set(losses), reverse=True)
-    assert len(losses) == 5
+
+    def distil(teacher, *flags):
+        output = execute("examples/distil.py", "--teacher", teacher, "--student", student, *flags)
+        losses = [float(value) for value in re.findall(r"KL from the teacher (\S+)", output)]
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        q, p = (load(folder)(**batch).logits.log_softmax(-1) for folder in (student, teacher))
+        want = (p.exp() * (p - q)).sum(-1)[batch["attention_mask"].bool()].mean()
+        assert losses[0] == pytest.approx(want.item(), rel=1e-4)
+        assert losses == sorted(set(losses), reverse=True)
+        assert len(losses) == 5
+        return output.splitlines()[0]  # the head, with its name and version
+
+    with Server("--head", f"teacher={first}") as server:
+        monkeypatch.setenv("LOSSD_ADDRESS", server.address)
+        assert "'teacher'" in distil(first, "--head", "teacher")
+        assert distil(first) != distil(second) == distil(second)
+        with pytest.raises(SystemExit, match="teacher's head does not reproduce"):
+            distil(second, "--head", "teacher")
 
 
 def test_grpcurl(shared_server):
