@@ -3,12 +3,15 @@
 import copy
 import inspect
 import pickle
+import types
 
+import accelerate
 import peft
 import pytest
 import torch
 import transformers
 from torch.nn.functional import cross_entropy
+from torch.nn.utils import parametrizations, parametrize
 
 import lossd
 import tiny
@@ -151,10 +154,106 @@ def test_unpatch_reaches_beneath_a_later_wrapper():
     assert lossd.hf.patch(model)(**inputs).logits is None
 
 
-def test_a_pickled_model_comes_back_plain_and_can_be_patched():
-    model, inputs = pickle.loads(pickle.dumps(lossd.hf.patch(tiny.model()))), tiny.batch()
-    assert model(**inputs).logits is not None
-    assert_patch_changes_nothing(model, inputs)
+def with_lora(model):
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
+
+
+def under_mixed_precision(model):
+    """Accelerate binds a wrapper of `forward`, which pickle leaves out."""
+    model.forward = types.MethodType(torch.autocast("cpu")(model.forward.__func__), model)
+    return model
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: m,
+        with_lora,
+        under_mixed_precision,
+        lambda m: lossd.hf.patch(under_mixed_precision(m)),
+    ],
+    ids=["plain", "peft", "wrapped", "wrapped and patched again"],
+)
+def test_a_pickled_model_stays_patched_and_can_be_unpatched(change):
+    original, inputs = change(lossd.hf.patch(tiny.model())), tiny.batch()
+    model = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(original))))
+    got, got_gradients = tiny.step(model.train(), **inputs)
+    assert got.logits is None
+    assert not tiny.gradients(original)
+    want, want_gradients = tiny.step(lossd.hf.unpatch(model), **inputs)
+    assert want.logits is not None
+    tiny.assert_same_gradients(got_gradients, want_gradients, 1e-4)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_offloaded_head_is_loaded_for_the_loss_alone(tied):
+    model, inputs = tiny.model("phi", tie_word_embeddings=tied), tiny.batch()
+    want = model(**inputs)
+    accelerate.cpu_offload(model, torch.device("cpu"))
+    inputs["inputs_embeds"] = model.model.embed_tokens(inputs.pop("input_ids")).detach()
+    embeddings = inputs["inputs_embeds"].requires_grad_()
+    (want_gradient,) = torch.autograd.grad(model(**inputs).loss, embeddings)
+    got = lossd.hf.patch(model)(**inputs)
+    assert got.logits is None
+    assert model.lm_head.weight.is_meta
+    assert got.loss.item() == pytest.approx(want.loss.item(), rel=1e-5)
+    assert relative_error(torch.autograd.grad(got.loss, embeddings)[0], want_gradient) < 1e-4
+
+
+def test_a_head_whose_accelerate_hook_was_removed_is_plain_and_a_replaced_one_is_not():
+    model = tiny.model()
+    accelerate.hooks.add_hook_to_module(model.lm_head, accelerate.hooks.ModelHook())
+    accelerate.hooks.remove_hook_from_module(model.lm_head)
+    assert_patch_changes_nothing(model, tiny.batch())
+    model.lm_head.forward = torch.nn.Linear(tiny.H, tiny.V).__call__
+    accelerate.hooks.add_hook_to_module(model.lm_head, accelerate.hooks.ModelHook())
+    with pytest.raises(lossd.InvalidArgumentError, match="replaced `forward`"):
+        model(**tiny.batch())
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_regional_compilation(patch_first):
+    model, inputs = tiny.model(num_hidden_layers=1), tiny.batch()
+    want, want_gradients = tiny.step(model, **inputs)
+    model = lossd.hf.patch(model) if patch_first else model
+    compiled = accelerate.utils.compile_regions(model, backend="eager")
+    compiled = compiled if patch_first else lossd.hf.patch(compiled)
+    for _ in range(2):  # the head's graph from a call without labels must not serve the next
+        assert torch.allclose(compiled(inputs["input_ids"]).logits[0], want.logits[0], atol=1e-4)
+        got, _ = tiny.step(compiled, **inputs)
+        assert got.logits is None
+        tiny.assert_same_gradients(tiny.gradients(model), want_gradients, 1e-4)
+
+
+def test_a_head_that_was_compiled_in_place():
+    model = tiny.model()
+    model.lm_head.compile(backend="eager", fullgraph=True)
+    assert_patch_changes_nothing(model, tiny.batch())
+
+
+PARAMETRISATIONS = {
+    "weight norm": parametrizations.weight_norm,
+    "spectral norm": lambda head: parametrizations.spectral_norm(head, n_power_iterations=1),
+    "spectral norm by a hook": torch.nn.utils.spectral_norm,
+    "dropout": lambda head: parametrize.register_parametrization(
+        head, "weight", torch.nn.Dropout()
+    ),
+    "bias": lambda head: parametrize.register_parametrization(head, "bias", torch.nn.Tanh()),
+}
+
+
+@pytest.mark.parametrize("name", PARAMETRISATIONS)
+def test_a_parametrised_head_is_computed_once_a_call(name):
+    def two_steps(change):
+        model = tiny.model("phi")
+        PARAMETRISATIONS[name](model.lm_head)
+        change(model)
+        return [tiny.step(model, **tiny.batch()) for _ in range(2)][-1]
+
+    (want, want_gradients), (got, got_gradients) = two_steps(id), two_steps(lossd.hf.patch)
+    assert got.logits is None
+    assert got.loss.item() == pytest.approx(want.loss.item(), rel=1e-5)
+    tiny.assert_same_gradients(got_gradients, want_gradients, 1e-4)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -238,6 +337,35 @@ def test_trainer_trains_evaluates_and_predicts_as_before(tmp_path):
     got, calls = run(lossd.hf.patch)
     assert got == pytest.approx(want, rel=1e-5)
     assert calls == 3 * 2 + 1
+
+
+class OwnLoss(transformers.Trainer):
+    def compute_loss(self, model, inputs, **kwargs):
+        return model(inputs["input_ids"]).logits.square().mean()
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "options", "cause"),
+    [
+        (transformers.Trainer, {"label_smoothing_factor": 0.1}, {}, "label_smoothing_factor"),
+        (
+            transformers.Trainer,
+            {},
+            {"compute_loss_func": lambda output, labels, **_: output.logits.mean()},
+            "compute_loss_func",
+        ),
+        (OwnLoss, {}, {}, "code of its own"),
+    ],
+)
+def test_a_trainer_that_takes_the_logits_is_warned_once(kind, settings, options, cause, tmp_path):
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=2, save_strategy="no", use_cpu=True, **settings
+    )
+    rows = [{name: value[0] for name, value in tiny.batch().items()}]
+    trainer = kind(lossd.hf.patch(tiny.model()), arguments, train_dataset=rows, **options)
+    with pytest.warns(lossd.LossdWarning, match=f"without lossd.*{cause}") as seen:
+        trainer.train()
+    assert sum(each.category is lossd.LossdWarning for each in seen) == 1
 
 
 def test_a_compiled_model():
@@ -326,6 +454,20 @@ def test_lora_on_the_head_is_refused_whichever_comes_first():
     model = peft.get_peft_model(lossd.hf.patch(tiny.model()), config)
     with pytest.raises(lossd.InvalidArgumentError, match=r"adapter.*modules_to_save"):
         model(**tiny.batch())
+
+
+def test_the_advice_for_an_adapter_on_the_head_works():
+    def adapted(**options):
+        config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **options)
+        return peft.get_peft_model(tiny.model(tie_word_embeddings=True), config)
+
+    with pytest.raises(
+        lossd.InvalidArgumentError, match=r"trainable_token_indices.*modules_to_save"
+    ):
+        lossd.hf.patch(adapted(trainable_token_indices=[5, 6]))
+    assert_patch_changes_nothing(adapted(modules_to_save=["embed_tokens", "lm_head"]), tiny.batch())
+    merged = adapted(target_modules=["lm_head"]).merge_and_unload().requires_grad_()
+    assert_patch_changes_nothing(merged, tiny.batch())
 
 
 def with_weight(weight):

@@ -1,7 +1,12 @@
 """lossd.trl.attach on TRL's real trainers, held to the same trainers on full logits."""
 
+import collections
+import functools
+import importlib
+import pkgutil
 import random
 import types
+from pathlib import Path
 
 import datasets
 import peft
@@ -9,12 +14,17 @@ import pytest
 import torch
 import transformers
 import trl
+import trl.experimental
 import trl.trainer.distillation_trainer
 import trl.trainer.utils
 
 import lossd
 import reference
 import tiny
+from lossd._trainers import trl_hooks
+from scrapes import Watched
+
+pytestmark = pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
 
 HOOKS = (
     (trl.trainer.utils, "_ChunkedLogProbFunction"),
@@ -29,6 +39,12 @@ SETTINGS = {
     "KTO": {},
     "SFT": {},
     "Distillation": ONLINE | {"beta": 0.3},
+}
+EXPERIMENTAL = {
+    "GMPO": ONLINE | {"num_generations": 4},
+    "GKD": {"max_new_tokens": 4, "beta": 0.3},
+    "GOLD": ONLINE | {"beta": 0.3},
+    "ORPO": {},
 }
 
 
@@ -56,6 +72,12 @@ def dataset(kind):
     def words():
         return "".join(f" w{draw.randrange(2, tiny.V)}" for _ in range(draw.randrange(2, 7)))
 
+    if kind in ("GKD", "GOLD"):
+        turns = [
+            [{"role": r, "content": words()} for r in ("user", "assistant")] for _ in range(24)
+        ]
+        return datasets.Dataset.from_dict({"messages": turns})
+    kind = "DPO" if kind == "ORPO" else kind
     columns = {"DPO": ("chosen", "rejected"), "KTO": ("completion",), "SFT": ("completion",)}
     rows = [{name: words() for name in ("prompt", *columns.get(kind, ()))} for _ in range(24)]
     if kind == "KTO":
@@ -71,6 +93,7 @@ def reward(completion_ids, **_):
 def saved(tmp_path_factory):
     """Gives a model's folder. TRL loads the reference model from there."""
 
+    @functools.cache
     def get(kind="llama", **settings):
         folder = tmp_path_factory.mktemp(kind)
         tiny.model(kind, **settings).save_pretrained(folder)
@@ -94,16 +117,22 @@ def make(saved, tmp_path):
             "use_cpu": device == "cpu",
             "disable_tqdm": True,
         }
-        extra = {"reward_funcs": reward} if kind in ("GRPO", "RLOO") else {}
+        extra = {"reward_funcs": reward} if kind in ("GRPO", "RLOO", "GMPO") else {}
         if kind == "Distillation":
             extra["teacher_model"] = saved("cohere", seed=1, hidden_size=96, logit_scale=0.5)
+        if kind in ("GKD", "GOLD"):
+            extra["teacher_model"] = tiny.model("cohere", seed=1, hidden_size=96, logit_scale=0.5)
+        package = trl
+        if kind in EXPERIMENTAL:
+            package = importlib.import_module(f"trl.experimental.{kind.lower()}")
+        settings = common | (SETTINGS | EXPERIMENTAL)[kind] | settings
         torch.manual_seed(0)
-        return getattr(trl, f"{kind}Trainer")(
+        return getattr(package, f"{kind}Trainer")(
             model=model or saved(),
-            args=getattr(trl, f"{kind}Config")(tmp_path, **common | SETTINGS[kind] | settings),
+            args=getattr(package, f"{kind}Config")(tmp_path, **settings),
             train_dataset=dataset(kind),
             eval_dataset=dataset(kind).select(range(8)),
-            processing_class=tiny.tokenizer(),
+            processing_class=tiny.byte_tokenizer() if kind == "GOLD" else tiny.tokenizer(),
             peft_config=peft_config,
             **extra,
         )
@@ -170,25 +199,182 @@ REPORTED = {
 
 
 @pytest.mark.parametrize("kind", SETTINGS)
-def test_three_steps_through_a_server_match_full_logits(kind, make, client, device, monkeypatch):
-    log = assert_trains_as_on_full_logits(lambda: make(kind, device=device), monkeypatch)
+def test_three_steps_match_full_logits_and_the_server_gets_what_trl_logs(
+    kind, make, device, monkeypatch
+):
+    with Watched(device=device) as server, lossd.connect(server.address, run="trl") as client:
+        log = assert_trains_as_on_full_logits(lambda: make(kind, device=device), monkeypatch)
+        (run,) = client.status()["runs"]
+        weight = server.scrape().total("loss_weight_total", run="trl")
     if kind == "GRPO":
         assert log[1]["kl"] > 0
         assert log[1]["clip_ratio/region_mean"] > 0
-
-
-@pytest.mark.parametrize("kind", SETTINGS)
-def test_the_server_gets_what_trl_logs(kind, make, shared_server):
-    with lossd.connect(shared_server("cpu").address, run=f"trl-{kind}") as client:
-        trainer = lossd.trl.attach(make(kind, max_steps=2))
-        trainer.train()
-        lossd.trl.detach(trainer)
-        (run,) = (run for run in client.status()["runs"] if run["name"] == f"trl-{kind}")
-    logged = trainer.state.log_history[0] | trainer.state.log_history[1]
-    assert run["steps"] == 2
-    assert 16 <= run["tokens"] <= 16 * 2 * 7
+    logged = log[0] | log[1] | log[2]
+    assert run["steps"] == 3
+    assert 24 <= run["tokens"] <= 24 * 2 * 7
     for ours, theirs in (REPORTED[kind] | {"loss": "loss", "entropy": "entropy"}).items():
         assert run["latest"][ours] == pytest.approx(logged[theirs], rel=1e-6, abs=1e-7), ours
+    assert weight == (24 if kind in ("DPO", "KTO") else run["tokens"])  # pairs or sequences
+
+
+@pytest.mark.parametrize(
+    ("kind", "family"), [("GMPO", "llama"), ("GKD", "gemma2"), ("GOLD", "phi")]
+)
+def test_an_experimental_trainer_matches_full_logits(kind, family, make, monkeypatch):
+    form = {"final_logit_softcapping": 5.0, "head_dim": 16} if family == "gemma2" else {}
+    with lossd.torch.execution() as trace:
+        assert_trains_as_on_full_logits(lambda: make(kind, tiny.model(family, **form)), monkeypatch)
+    assert len(trace.backward) == 3 * 2
+
+
+def test_gkd_under_ddp_that_looks_for_unused_parameters(make, tmp_path):
+    trainer, inputs = make("GKD", tiny.model("phi")), tiny.batch()
+    trainer.compute_loss(trainer.model, inputs).backward()
+    want = tiny.gradients(trainer.model)
+    lossd.trl.attach(trainer)
+    assert trainer.compute_loss(trainer.model, inputs, True)[1].logits.shape[-1] == tiny.V
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        model = torch.nn.parallel.DistributedDataParallel(
+            trainer.model, find_unused_parameters=True
+        )
+        for _ in range(2):
+            model.zero_grad()
+            trainer.compute_loss(model, inputs).backward()
+            tiny.assert_same_gradients(tiny.gradients(trainer.model), want, 1e-4)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("use_uld_loss", True, "ULD"),
+        ("is_fsdp_enabled", True, "FSDP.*DistillationTrainer"),
+        ("generalized_jsd_loss", lambda *args: 0, "its own `generalized_jsd_loss`"),
+    ],
+)
+def test_gold_is_refused_where_deferred_logits_would_be_wrong(name, value, cause, make):
+    trainer = make("GOLD")
+    setattr(trainer, name, value)
+    with pytest.raises(lossd.InvalidArgumentError, match=cause):
+        lossd.trl.attach(trainer)
+
+
+def test_async_grpo_is_served_without_score_centering(tmp_path, monkeypatch):
+    """Its constructor and its tree attention need vLLM and a GPU, so only `compute_loss` runs."""
+    monkeypatch.setattr("trl.trainer.async_grpo_trainer.unpad_tree", lambda inputs: {})
+    model, ids = tiny.model(), tiny.batch()["input_ids"][:1]
+    trl.trainer.utils.add_fused_lm_head(model, 0.7, outputs=("log_probs", "entropy"))
+    config = trl.AsyncGRPOConfig(tmp_path, bf16=False, use_cpu=True)
+    trainer = object.__new__(trl.AsyncGRPOTrainer)
+    vars(trainer).update(
+        vars(transformers.Trainer(model, config)),
+        **dict.fromkeys(("_step_forward_tokens", "_step_trained_tokens", "_step_forward_s"), 0),
+        **dict.fromkeys(("_step_seq_len_weighted", "_step_samples"), 0),
+        _metrics={"train": collections.defaultdict(list)},
+        aux_loss_enabled=False,
+        epsilon_low=0.2,
+        epsilon_high=0.2,
+    )
+    with pytest.raises(lossd.InvalidArgumentError, match="score_centering=False"):
+        lossd.trl.attach(trainer)
+    trainer.args.score_centering = False
+    positions, count = torch.arange(ids.numel())[None], torch.tensor([float(ids.numel())])
+    inputs = {
+        "input_ids": ids,
+        "shift_labels": ids.roll(-1),
+        "attention_mask": torch.ones_like(ids),
+        "old_log_probs": tiny.logp_and_entropy(model(ids).logits.detach() / 0.7, ids.roll(-1))[0],
+        "advantages": torch.randn(ids.shape),
+        **dict.fromkeys(("position_ids", "token_index"), positions),
+        **dict.fromkeys(("segment_id", "sampling_mask_counts"), torch.zeros_like(ids)),
+        **dict.fromkeys(("global_n_tokens", "global_n_forward_tokens", "mean_seq_len"), count),
+    }
+    trainer.compute_loss(model, inputs).backward()
+    want = tiny.gradients(model)
+    model.zero_grad()
+    with lossd.torch.execution() as trace:
+        lossd.trl.attach(trainer).compute_loss(model, inputs).backward()
+    lossd.trl.detach(trainer)
+    assert len(trace.backward) == 1
+    tiny.assert_same_gradients(tiny.gradients(model), want, 1e-4)
+
+
+def exported_trainers():
+    packages = [trl] + [
+        importlib.import_module(f"trl.experimental.{each.name}")
+        for each in pkgutil.iter_modules(trl.experimental.__path__)
+        if each.ispkg
+    ]
+    return {getattr(p, name) for p in packages for name in dir(p) if name.endswith("Trainer")}
+
+
+def test_the_manual_says_of_every_trainer_whether_it_is_served():
+    page = (Path(__file__).resolve().parents[2] / "docs/trl.md").read_text()
+    served, refused = page.split("## Trainers")[1].split("| Refused |")
+    trainers = exported_trainers()
+    assert len(trainers) >= 18
+    for kind in trainers:
+        listed = f"`{kind.__name__}`"
+        if listed in served:
+            assert lossd.trl._kind_of(object.__new__(kind))
+        else:
+            assert listed in refused
+            with pytest.raises(lossd.InvalidArgumentError, match=r"hook|no language") as raised:
+                lossd.trl.attach(object.__new__(kind))
+            assert "hf.patch" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("kind", "lora", "patch_first"),
+    [("SFT", False, True), ("SFT", True, True), ("SFT", False, False), ("GRPO", False, True)],
+)
+def test_a_patched_model_attaches_its_trainer(kind, lora, patch_first, make, saved, shared_server):
+    model = transformers.AutoModelForCausalLM.from_pretrained(saved())
+    if patch_first:
+        lossd.hf.patch(model)
+    trainer = make(kind, model, peft_config=peft.LoraConfig() if lora else None, max_steps=1)
+    if not patch_first:
+        lossd.hf.patch(trainer.model)
+    name = f"patched-{kind}-{lora}-{patch_first}"
+    with lossd.connect(shared_server("cpu").address, run=name) as client:
+        with lossd.torch.execution() as trace:
+            loss = trainer.train().training_loss
+        (run,) = (run for run in client.status()["runs"] if run["name"] == name)
+    assert len(trace.backward) == 2
+    assert run["latest"]["loss"] == pytest.approx(loss, abs=1e-6)
+    lossd.hf.unpatch(trainer.model)
+    assert calls_of(trainer)[0] == 0
+
+
+def test_a_patched_model_warns_under_a_trainer_that_has_no_hook(make):
+    trainer = make("ORPO", lossd.hf.patch(tiny.model()), max_steps=1)
+    with pytest.warns(lossd.LossdWarning, match="no effect.*ORPOTrainer.*full logits"):
+        trainer.train()
+
+
+def test_an_attached_trainer_warns_if_only_its_metrics_come_from_lossd(make):
+    trainer = lossd.trl.attach(make("SFT", max_steps=1, label_smoothing_factor=0.1))
+    with pytest.warns(lossd.LossdWarning, match="without lossd.*label_smoothing_factor"):
+        trainer.train()
+    lossd.trl.detach(trainer)
+
+
+def test_each_output_of_a_hook_has_a_gradient_just_where_trls_own_has():
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(5, 8, requires_grad=True), torch.randn(11, 8, requires_grad=True)
+    logprobs = hidden, weight, None, torch.arange(5), 0.7, 4
+    outputs = None, 1.0, ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1"), None, None
+    divergence = hidden, weight, None, hidden + 1, weight, None, 0.3, 0.7, 1.0, None, 1.0, None
+    for ours, theirs, arguments in (
+        (trl_hooks.LOGPROBS, getattr(*HOOKS[0]), logprobs + outputs),
+        (trl_hooks.DIVERGENCE, getattr(*HOOKS[1]), divergence),
+    ):
+        got, want = ours._compute(*arguments), theirs.apply(*arguments)
+        assert [x is not None and x.requires_grad for x in got] == [
+            x is not None and x.requires_grad for x in want
+        ]
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,7 @@ def test_a_vocabulary_that_grows_after_the_patch_counts_in_full(fuse):
 def test_a_model_without_weights_yet_can_be_patched(fuse):
     with torch.device("meta"):
         model = tiny.model("cohere", logit_scale=0.3)
-    assert fuse(model)._lossd_form.transform.logit_scale == 0.3
+    assert fuse(model)._lossd_head_spec.transform.logit_scale == 0.3
 
 
 def test_heads_that_the_hook_would_get_wrong_are_refused(fuse):
@@ -197,4 +197,4 @@ def test_a_forward_pass_that_insists_on_positions_as_verls_for_qwen2_vl_does(fus
             return super().forward(input_ids, **kwargs)
 
     model = Positioned(transformers.CohereConfig(**tiny.TEXT, logit_scale=0.3))
-    assert fuse(model)._lossd_form.transform.logit_scale == 0.3
+    assert fuse(model)._lossd_head_spec.transform.logit_scale == 0.3

@@ -2,7 +2,7 @@
 
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from cases import relative_error
 
@@ -56,8 +56,23 @@ def tokenizer(known=()):
     words = ["<pad>", "<eos>", *known, *(f"w{i}" for i in range(2 + len(known), V))]
     core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<pad>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return _for_transformers(core)
+
+
+def byte_tokenizer():
+    """One token a byte, for trainers that want a byte-level BPE. Spare ids decode to nothing."""
+    words = ["<pad>", "<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({word: i for i, word in enumerate(words)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    return _for_transformers(core)
+
+
+def _for_transformers(core):
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token="<pad>", eos_token="<eos>"
+        tokenizer_object=core,
+        pad_token="<pad>",
+        eos_token="<eos>",
+        chat_template="{% for message in messages %}{{ message.content }} {% endfor %}",
     )
 
 

@@ -4,60 +4,79 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-from lossd._trainers import head, trl_hooks
-from lossd._trainers.patching import holding, replaced
-from lossd._trainers.trl_metrics import StepMetrics
+from lossd._trainers import head, trl_gkd, trl_hooks, trl_metrics, usage
+from lossd._trainers.patching import replaced, set_to
 from lossd.errors import InvalidArgumentError
 
 __all__ = ["attach", "detach"]
 
 TrainerT = TypeVar("TrainerT")
 
-_TRAINERS = ("GRPO", "RLOO", "DPO", "KTO", "SFT", "Distillation")
+# TRL's trainers, by their class names without "Trainer". A subclass counts as its nearest base.
+_HOOKS = {
+    **dict.fromkeys(("GRPO", "AsyncGRPO", "RLOO", "DPO", "KTO", "SFT"), trl_hooks.LOGPROBS),
+    "Distillation": trl_hooks.DIVERGENCE,
+}
+_GKD = ("GKD", "GOLD")
+_FULL_LOGITS = "computes its loss from full logits, with no hook for a fused head"
+_REFUSED = {
+    **dict.fromkeys(("CPO", "ORPO", "OnlineDPO", "SDFT", "SDPO", "IWOPD"), _FULL_LOGITS),
+    "ServerDistillation": _FULL_LOGITS,
+    "AsyncDistillation": "multiplies by the head's weight itself, with no hook for a fused head",
+    "Reward": "trains a model that has no language-model head",
+}
+_ROWS_PER_EXAMPLE = {"DPO": 2, "KTO": 1}
 # The methods in which a trainer scores tokens. Each trainer has some of them.
 _SCORING = ("compute_loss", "_get_per_token_logps_and_entropies", "compute_ref_log_probs")
-_UNDO = "_lossd_undo"
 
 
 def attach(trainer: TrainerT) -> TrainerT:
-    """Makes a GRPO, RLOO, DPO, KTO, SFT or distillation trainer of TRL use lossd. Returns it.
+    """Makes a trainer of TRL use lossd, and returns it. docs/trl.md lists those that can.
 
     Other trainers in the process are unaffected. The trainer still applies its own formula, and
     its metrics go to `lossd.report` after each optimiser step. Raises `InvalidArgumentError` for a
-    release of TRL, a trainer or a head that is not supported.
+    release of TRL, a trainer or a head that is not supported. Warns at the first step if the
+    trainer's loss turns out not to come from lossd.
     """
-    if _UNDO in getattr(trainer, "__dict__", ()):
+    if trl_hooks.is_attached(trainer):
         return trainer
-    hook = trl_hooks.DIVERGENCE if _kind_of(trainer) == "Distillation" else trl_hooks.LOGPROBS
+    kind = _kind_of(trainer)
     with contextlib.ExitStack() as undo:
-        undo.enter_context(hook.installed())
+        undo.enter_context(trl_gkd.installed(trainer) if kind in _GKD else _HOOKS[kind].installed())
         policy = _checked_policy(trainer)
         for name in _SCORING:
             if hasattr(trainer, name):
                 undo.enter_context(replaced(trainer, name, _scoring(trainer, name, policy)))
-        undo.enter_context(_reporting(trainer))
-        vars(trainer)[_UNDO] = undo.pop_all()
+        undo.enter_context(trl_metrics.reporting(trainer, _ROWS_PER_EXAMPLE.get(kind)))
+        undo.enter_context(usage.checking_first_loss(trainer, "lossd.trl.attach"))
+        vars(trainer)[trl_hooks.UNDO] = undo.pop_all()
     return trainer
 
 
 def detach(trainer: TrainerT) -> TrainerT:
     """Undoes `attach`, if it was applied. Returns the trainer."""
-    if _UNDO in getattr(trainer, "__dict__", ()):
-        vars(trainer).pop(_UNDO).close()
+    if trl_hooks.is_attached(trainer):
+        vars(trainer).pop(trl_hooks.UNDO).close()
     return trainer
 
 
-def _kind_of(trainer: object) -> str:
-    for base in type(trainer).__mro__:
-        kind = base.__name__.removesuffix("Trainer")
-        if kind in _TRAINERS and base.__module__.startswith("trl."):
+def _kind_of(trainer: Any) -> str:
+    name, bases = type(trainer).__name__, trl_hooks.trl_bases(trainer)
+    for kind in (base.__name__.removesuffix("Trainer") for base in bases):
+        if kind in _REFUSED:
+            raise InvalidArgumentError(
+                f"trainer: got {name}, which {_REFUSED[kind]}, want one that has a fused head, "
+                "such as SFTTrainer, DPOTrainer or DistillationTrainer; train it without lossd"
+            )
+        if kind in _HOOKS or kind in _GKD:
             return kind
+    advice = "for Transformers' Trainer, call lossd.hf.patch(model)"
     raise InvalidArgumentError(
-        f"trainer: got {type(trainer).__name__}, want one of TRL's {', '.join(_TRAINERS)} "
-        "trainers; for Transformers' Trainer, call lossd.hf.patch(model)"
+        f"trainer: got {name}, want one of TRL's {', '.join([*_HOOKS, *_GKD])} trainers; "
+        + ("train it without lossd" if bases else advice)
     )
 
 
@@ -69,6 +88,8 @@ def _checked_policy(trainer: Any) -> Any:
         )
     if getattr(getattr(trainer, "vllm_generation", None), "return_sampling_mask", False):
         raise InvalidArgumentError(trl_hooks.TRUNCATED_SAMPLING)
+    if getattr(trainer.args, "score_centering", False):
+        raise InvalidArgumentError(trl_hooks.SCORE_CENTERING)
     others = [getattr(trainer, name, None) for name in ("ref_model", "teacher_model")]
     for model in (trainer.model, *others, *getattr(trainer, "teacher_models", {}).values()):
         if model is not None:
@@ -77,30 +98,13 @@ def _checked_policy(trainer: Any) -> Any:
 
 
 def _scoring(trainer: object, name: str, policy: Any) -> Callable[..., Any]:
+    """Wraps a method so that the hooks, which all trainers share, use lossd while it runs."""
     method = getattr(trainer, name)
 
     @functools.wraps(method)
     def scoring(*args: Any, **kwargs: Any) -> Any:
         head.linear_of(policy)  # an adapter may have been added since
-        with holding(trl_hooks.policy, policy):
+        with set_to(trl_hooks.policy, policy):
             return method(*args, **kwargs)
 
     return scoring
-
-
-@contextlib.contextmanager
-def _reporting(trainer: Any) -> Iterator[None]:
-    metrics = StepMetrics(trainer)
-    compute_loss, training_step = trainer.compute_loss, trainer.training_step
-
-    @functools.wraps(compute_loss)
-    def counting(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        metrics.count(inputs)
-        return compute_loss(model, inputs, *args, **kwargs)
-
-    @functools.wraps(training_step)
-    def reporting(*args: Any, **kwargs: Any) -> Any:
-        return metrics.record(lambda: training_step(*args, **kwargs))
-
-    with replaced(trainer, "compute_loss", counting), replaced(trainer, "training_step", reporting):
-        yield

@@ -20,9 +20,9 @@ from torch import Tensor
 
 from lossd import client
 from lossd._trainers import head
-from lossd._trainers.deferring import Rehearsal
+from lossd._trainers.deferral import DryRun
 from lossd._trainers.logits import DeferredLogits, Transform
-from lossd._trainers.patching import holding, require_parameters
+from lossd._trainers.patching import require_parameters, set_to
 from lossd.errors import InvalidArgumentError, LossdWarning
 from lossd.torch import logprobs
 from lossd.torch._compiler import uncompiled
@@ -54,25 +54,26 @@ _used = False
 
 
 @dataclasses.dataclass(frozen=True)
-class _Form:
+class _HeadSpec:
     """The logits are `transform(head(hidden_scale * hidden))`."""
 
     hidden_scale: float
     transform: Transform
 
 
-def _form_of(model: Any) -> _Form:
-    rehearsal = Rehearsal(model)
+def _head_spec_of(model: Any) -> _HeadSpec:
+    """Reads the scales and the softcap off a dry run of the model's own `forward`."""
+    dry_run = DryRun(model)
     forward = _own_forwards.setdefault(type(model), type(model).forward)
-    output = rehearsal.run(forward)
+    output = dry_run.run(forward)
     if output is None:  # verl's passes for vision-language models insist on four axes of positions
-        output = rehearsal.run(forward, position_ids=rehearsal.ids.expand(4, -1, -1))
+        output = dry_run.run(forward, position_ids=dry_run.ids.expand(4, -1, -1))
     logits = getattr(output, "logits", None)
-    if isinstance(logits, DeferredLogits) and logits.hidden.shape == rehearsal.hidden.shape:
+    if isinstance(logits, DeferredLogits) and logits.hidden.shape == dry_run.hidden.shape:
         seen = logits.hidden.float()
-        scale = float(seen.flatten()[0] / rehearsal.hidden.flatten()[0])
-        if torch.allclose(seen, rehearsal.hidden * scale):
-            return _Form(scale, logits.transform)
+        scale = float(seen.flatten()[0] / dry_run.hidden.flatten()[0])
+        if torch.allclose(seen, dry_run.hidden * scale):
+            return _HeadSpec(scale, logits.transform)
     raise InvalidArgumentError(
         f"the head of {type(model).__name__}: got more than a linear layer on the last hidden "
         "states, which verl's fused head would skip; set use_fused_kernels=False"
@@ -94,13 +95,15 @@ def _score(
         where = "on a server" if client.remote() else "in this process"
         print(f"lossd.verl: computing log-probabilities {where}", file=sys.stderr)
     model = _model.get()
-    form = _Form(1.0, Transform(len(vocab_weights))) if model is None else model._lossd_form
-    scale, softcap = form.transform.logit_scale, form.transform.softcap
+    spec = (
+        _HeadSpec(1.0, Transform(len(vocab_weights))) if model is None else model._lossd_head_spec
+    )
+    scale, softcap = spec.transform.logit_scale, spec.transform.softcap
 
     def compute(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, ...]:
-        weight, bias = form.transform.cut(weight, bias)
-        if form.hidden_scale != 1:
-            hidden = hidden * form.hidden_scale
+        weight, bias = spec.transform.slice_head(weight, bias)
+        if spec.hidden_scale != 1:
+            hidden = hidden * spec.hidden_scale
         wanted = ("logp", "entropy")
         out = logprobs(hidden, weight, input_ids, bias, None, temperature, scale, softcap, wanted)
         assert out.logp is not None
@@ -109,10 +112,12 @@ def _score(
 
     if model is None:
         return compute(hidden_states, head.gathered(vocab_weights), None)
-    return head.through_head(model, hidden_states, compute)
+    return head.with_weights(model, hidden_states, compute)
 
 
-def _learning_forms(patch_forward: Callable[..., None]) -> Callable[..., None]:
+def _recording_head_specs(patch_forward: Callable[..., None]) -> Callable[..., None]:
+    """Wraps verl's model patch, to read a model's `_HeadSpec` before its `forward` is replaced."""
+
     @functools.wraps(patch_forward)
     def patch(
         model: Any, use_fused_kernels: bool = False, fused_kernels_backend: str | None = None
@@ -120,26 +125,32 @@ def _learning_forms(patch_forward: Callable[..., None]) -> Callable[..., None]:
         _own_forwards.setdefault(type(model), type(model).forward)
         hooked = use_fused_kernels and fused_kernels_backend in ("torch", "liger")
         if hooked:
-            model._lossd_form = _form_of(model)
+            model._lossd_head_spec = _head_spec_of(model)
         patch_forward(model, use_fused_kernels, fused_kernels_backend)
         if hooked:
-            type(model).forward = _naming_model(type(model).forward)
+            type(model).forward = _setting_model(type(model).forward)
 
     return patch
 
 
-def _naming_model(fused_forward: Callable[..., Any]) -> Callable[..., Any]:
+def _setting_model(fused_forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps verl's `forward`, so that `_score` finds the model in `_model`."""
+
     @functools.wraps(fused_forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not hasattr(self, "_lossd_form"):  # verl patches the class, and so its other instances
-            self._lossd_form = _form_of(self)
-        with holding(_model, self):
+        if not hasattr(
+            self, "_lossd_head_spec"
+        ):  # verl patches the class, and so its other instances
+            self._lossd_head_spec = _head_spec_of(self)
+        with set_to(_model, self):
             return fused_forward(self, *args, **kwargs)
 
     return forward
 
 
 def _reporting(ppo_loss: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps verl's PPO loss, to send its metrics to a server and to warn if lossd is unused."""
+
     @functools.wraps(ppo_loss)
     def loss(config: Any, model_output: Any, data: Any, dp_group: Any = None) -> Any:
         result = ppo_loss(config, model_output, data, dp_group)
@@ -154,7 +165,7 @@ def _reporting(ppo_loss: Callable[..., Any]) -> Callable[..., Any]:
 
 @torch.no_grad()
 def _report(config: Any, model_output: Any, data: Any, metrics: dict[str, Any]) -> None:
-    """verl's own KL and entropy are shares of a global batch, so these means are taken afresh."""
+    """Reports this micro-batch's means. verl's own are divided by the global batch's tokens."""
     padded = data.select("response_mask", "ref_log_prob", strict=False).to_padded_tensor()
     live = padded["response_mask"].bool()
     if not live.any():
@@ -194,7 +205,7 @@ def _install() -> None:
     ):
         require_parameters(_PACKAGE, function, [parameters], _ADVICE)
     FusedLinearForPPO.forward = _score
-    _rebind(patch_forward, _learning_forms(patch_forward))
+    _rebind(patch_forward, _recording_head_specs(patch_forward))
     _rebind(ppo_loss, _reporting(ppo_loss))
 
 

@@ -1,4 +1,4 @@
-"""Runs a model's forward pass with its logits deferred: for a loss, or to learn its head's form."""
+"""Runs a model's forward pass with `DeferredLogits` in the place of its head's result."""
 
 from __future__ import annotations
 
@@ -19,41 +19,45 @@ from lossd.torch._compiler import uncompiled
 
 
 class Deferral:
-    """One forward pass of `model`."""
+    """While `active`, the head of `model` returns `DeferredLogits`. Counts their losses."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
         self.losses = 0
 
     @contextlib.contextmanager
-    def in_force(self) -> Iterator[None]:
+    def active(self) -> Iterator[None]:
         linear = head.linear_of(self.model)
-        if "forward" in vars(linear) and not hasattr(linear, "_hf_hook"):  # Accelerate's only moves
+        # Accelerate wraps `forward` only to move tensors, which `head.with_weights` does too.
+        forward = linear._old_forward if hasattr(linear, "_hf_hook") else linear.forward
+        if getattr(forward, "__func__", None) is not torch.nn.Linear.forward:
             raise InvalidArgumentError(
                 f"the head of {type(self.model).__name__}: got a replaced `forward`, which lossd "
                 "would skip, want that of torch.nn.Linear; remove it"
             )
-        # Hooks on the head still run, and see the deferred logits. FSDP2's wait for the loss.
+        # Replacing `forward` lets hooks on the head run, and see the deferred logits. An FSDP2 unit
+        # is skipped with its hooks, which gather the weight: they run when the loss is computed.
         unit = head.fsdp2_unit_of(self.model)
         owner, name = (linear, "forward") if unit is None else (unit, "_call_impl")
-        with replaced(owner, name, self._defer):
+        with head.eager(self.model), replaced(owner, name, self._defer):
             yield
 
     @uncompiled
     def _defer(self, input: Tensor) -> DeferredLogits:
         kind = input.device.type
         autocast = contextlib.nullcontext if kind == "meta" else _autocast_now(kind)
+        transform = Transform(head.shape_of(self.model)[0])
         return DeferredLogits(
-            input,
-            Transform(head.shape_of(self.model)[0]),
-            type(self.model).__name__,
-            functools.partial(self._cross_entropy, autocast),
+            input, transform, self.model, autocast, self._cross_entropy, self._parameters()
         )
+
+    def _parameters(self) -> tuple[Tensor, ...]:
+        """See `DeferredLogits.parameters`. A loss inside the forward pass needs none."""
+        return ()
 
     @uncompiled
     def _cross_entropy(
         self,
-        autocast: Callable[[], contextlib.AbstractContextManager[Any]],
         logits: DeferredLogits,
         target: Tensor,
         weight: Tensor | None = None,
@@ -76,14 +80,14 @@ class Deferral:
             reduction=reduction,
             softcap=logits.transform.softcap,
         )
-        with autocast():
+        with logits.autocast():
             return self._compute(loss, logits, target)
 
     def _compute(self, loss: Any, logits: DeferredLogits, target: Tensor) -> Tensor:
         transform = logits.transform
 
         def compute(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor]:
-            weight, bias = transform.cut(weight, bias)
+            weight, bias = transform.slice_head(weight, bias)
             ids = target.to(hidden.device)
             if transform.logit_scale == 1:
                 return (loss(weight, hidden, ids, bias),)
@@ -97,7 +101,7 @@ class Deferral:
                 return (-logp,)
             return (-logp.sum() / (live.sum().clamp(min=1) if loss.reduction == "mean" else 1),)
 
-        return head.through_head(self.model, logits.hidden, compute)[0]
+        return head.with_weights(self.model, logits.hidden, compute)[0]
 
     def require_loss(self) -> None:
         if not self.losses:
@@ -116,7 +120,7 @@ def _autocast_now(kind: str) -> Callable[[], contextlib.AbstractContextManager[A
 
 
 class _BackboneOutput:
-    """Hidden states, and None for anything else."""
+    """Stands in for a backbone's output: it has hidden states, and None in any other field."""
 
     def __init__(self, hidden: Tensor) -> None:
         self.last_hidden_state = hidden
@@ -128,14 +132,18 @@ class _BackboneOutput:
         return None
 
 
-class Rehearsal(Deferral):
-    """A forward pass that runs no layer and reads no weight, so it suits any model's state."""
+class DryRun(Deferral):
+    """Shows what a model's code does to its logits, by a forward pass on made-up hidden states.
+
+    No layer runs and no weight is read, so the model may be sharded or on the meta device.
+    """
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         width = head.shape_of(model)[1]
         self.ids = torch.zeros(1, 2, dtype=torch.int64, device="cpu")
-        # Exact in any floating type, and no multiple of its own normalisation.
+        # Small integers are exact in every floating type. Their rows differ in mean and norm, so a
+        # normalisation between the backbone and the head cannot pass for a constant scale.
         self.hidden = (torch.arange(2 * width, device="cpu") % 7 - 2.0).view(1, 2, width)
 
     def run(self, forward: Callable[..., Any], **inputs: Tensor) -> Any:
@@ -147,7 +155,10 @@ class Rehearsal(Deferral):
                     is_backbone = hasattr(module, "base_model_prefix")
                     call = self._backbone if is_backbone else self._layer
                     stack.enter_context(replaced(module, "_call_impl", call))
-            stack.enter_context(self.in_force())
+                    stack.enter_context(replaced(module, "_compiled_call_impl", None))
+            # In training, a hook such as spectral normalisation's would update its state.
+            stack.enter_context(replaced(linear, "training", False))
+            stack.enter_context(self.active())
             try:
                 return forward(self.model, input_ids=self.ids, return_dict=True, **inputs)
             except Error:

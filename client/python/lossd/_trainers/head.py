@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from lossd._trainers.patching import replaced
 from lossd.errors import InvalidArgumentError
@@ -16,7 +18,7 @@ ZERO3_ADVICE = "use ZeRO stage 2 or FSDP, which keep the head whole during both 
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
-    """Imports nothing: a class that was never imported has no instances."""
+    """`isinstance` without importing `module`: if nobody has, its class has no instances."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
@@ -50,13 +52,33 @@ def unwrap(model: object) -> Any:
     )
 
 
+def _uncompiled(module: Any) -> Any:
+    """Accelerate's regional compilation wraps the head in a `torch.compile` of its own."""
+    while _is_instance(module, "torch._dynamo.eval_frame", "OptimizedModule"):
+        module = module._orig_mod
+    return module
+
+
+@contextlib.contextmanager
+def eager(model: Any) -> Iterator[None]:
+    """Bypasses a head's own compiled graph, which would not notice a replaced `forward`."""
+    with contextlib.ExitStack() as stack:
+        for module in model.get_output_embeddings().modules():
+            if _uncompiled(module) is not module:
+                stack.enter_context(replaced(module, "forward", module._orig_mod))
+            elif module._compiled_call_impl is not None:  # set by `module.compile()`
+                stack.enter_context(replaced(module, "_compiled_call_impl", None))
+        yield
+
+
 def linear_of(model: Any) -> nn.Linear:
     """The head in use now, which PEFT's `modules_to_save` swaps along with the adapter."""
-    head = model.get_output_embeddings()
+    head = _uncompiled(model.get_output_embeddings())
     if _is_instance(head, "peft.utils.other", "ModulesToSaveWrapper"):
         active = [] if head.disable_adapters else head.active_adapters
         saved = bool(active) and all(name in head.modules_to_save for name in active)
         head = head.modules_to_save[active[0]] if saved else head.original_module
+        head = _uncompiled(head)
     problem = _problem(head)
     if problem:
         raise InvalidArgumentError(f"the head of {type(model).__name__}: {problem}")
@@ -64,10 +86,23 @@ def linear_of(model: Any) -> nn.Linear:
     return head
 
 
+def stored(linear: Any, name: str) -> Any:
+    """The head's weight or bias, or under a parametrisation the tensor that it is computed from.
+
+    Each read of a parametrised tensor computes it anew, and may change state: spectral
+    normalisation takes a power iteration. So only the loss itself may read it, and only once.
+    """
+    if not parametrize.is_parametrized(linear, name):
+        return getattr(linear, name)
+    originals = linear.parametrizations[name]
+    return originals.original if originals.is_tensor else originals.original0
+
+
 def shape_of(model: Any) -> tuple[int, int]:
     """V and H. A `Linear`'s own attributes go stale when it is given another weight."""
     linear = linear_of(model)
-    shape = linear.weight.shape  # flat between FSDP's passes
+    # FSDP keeps a weight flat between its passes.
+    shape = () if parametrize.is_parametrized(linear, "weight") else linear.weight.shape
     return (shape[0], shape[1]) if len(shape) == 2 else (linear.out_features, linear.in_features)
 
 
@@ -75,6 +110,12 @@ def _problem(head: Any) -> str | None:
     if head is None:
         return "got none, want a language model with one, such as AutoModelForCausalLM gives"
     kind = f"{type(head).__module__}.{type(head).__name__}"
+    if kind.startswith("peft.") and "TrainableTokens" in kind:
+        return (
+            f"got trainable tokens ({kind}), which would never be trained, want a plain Linear; "
+            "drop `trainable_token_indices`, and name the embedding and the head in "
+            "`modules_to_save`"
+        )
     if kind.startswith("peft."):
         return (
             f"got an adapter ({kind}), which would never be trained, want a plain Linear; move the "
@@ -83,9 +124,11 @@ def _problem(head: Any) -> str | None:
     unquantised = "leave the head out of quantisation, as with `modules_to_not_convert`"
     if type(head).forward is not nn.Linear.forward:
         return f"got {kind}, want a plain torch.nn.Linear; {unquantised}, and do not wrap it"
-    weight = head.weight
+    weight = stored(head, "weight")
     if hasattr(weight, "ds_id") or (weight.numel() == 0 and not hasattr(weight, "_fsdp_flattened")):
         return f"got a ZeRO-3 placeholder, want the whole weight; {ZERO3_ADVICE}"
+    if parametrize.is_parametrized(head, "weight"):
+        return None  # the loss checks the weight once it has been computed
     is_plain = type(weight).__torch_dispatch__ is Tensor.__torch_dispatch__ or is_dtensor(weight)
     if not is_plain or not weight.is_floating_point() or weight.element_size() < 2:
         return (
@@ -95,7 +138,24 @@ def _problem(head: Any) -> str | None:
     return None
 
 
-def through_head(
+@contextlib.contextmanager
+def _loaded(linear: Any, hidden: Tensor) -> Iterator[None]:
+    """Runs Accelerate's hook, if the head has one, as its `forward` would.
+
+    An offloaded head's parameters are on the meta device except between the hook's two calls.
+    """
+    hook = getattr(linear, "_hf_hook", None)
+    if hook is None:
+        yield
+        return
+    hook.pre_forward(linear, hidden)
+    try:
+        yield
+    finally:
+        hook.post_forward(linear, None)
+
+
+def with_weights(
     model: Any,
     hidden: Tensor,
     compute: Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, ...]],
@@ -109,25 +169,32 @@ def through_head(
     results: list[Tensor] = []
 
     def forward(hidden: Tensor) -> tuple[Tensor, ...]:
-        results.extend(compute(hidden.to(linear.weight.device), linear.weight, linear.bias))
+        with _loaded(linear, hidden):
+            weight, bias = linear.weight, linear.bias
+            results.extend(compute(hidden.to(weight.device), weight, bias))
         return tuple(results)
 
     unit = fsdp2_unit_of(model)
     if unit is None:
         return forward(hidden)
-    with replaced(linear, "forward", forward):
+    with eager(model), replaced(linear, "forward", forward):
         type(unit)._call_impl(unit, hidden)
-    # Not the unit's own result, which its `output_dtype` may have rounded.
+    # The unit's return value is not used, because FSDP2 may have cast it to its `output_dtype`.
     return tuple(results)
 
 
 def fsdp2_unit_of(model: Any) -> nn.Module | None:
     """The FSDP2 unit that is the head, or None if the head belongs to a larger one."""
-    return next(filter(is_fsdp2_unit, (model.get_output_embeddings(), linear_of(model))), None)
+    candidates = _uncompiled(model.get_output_embeddings()), linear_of(model)
+    return next(filter(is_fsdp2_unit, candidates), None)
 
 
 def average_gradient(whole: Tensor | None, sharded: Any) -> None:
-    """Mends `whole = sharded.full_tensor()`, whose backward pass drops the other ranks' shares."""
+    """Averages the gradient of `whole = sharded.full_tensor()` over the ranks.
+
+    That call assumes that every rank has the same gradient, and keeps only this rank's. Under data
+    parallelism they differ.
+    """
     if whole is None or not whole.requires_grad or not is_dtensor(sharded):
         return
 

@@ -7,6 +7,7 @@ records what the model does to its logits, and becomes one fused loss when it re
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
@@ -16,38 +17,38 @@ import torch
 from torch import Tensor
 
 from lossd.errors import InvalidArgumentError
+from lossd.torch._derivatives import has_tangent
 
 
 @dataclasses.dataclass(frozen=True)
 class Transform:
-    """Takes a head's result `z` to `scale * z[:columns]`, or to `outer * tanh` of that."""
+    """Takes a head's result `z` to `scale * z[:columns]`, or to `softcap * tanh` of that."""
 
     columns: int
     scale: float = 1.0
-    outer: float | None = None
-    sliced: bool = False  # if not, all of the weight's rows count, even if it has grown since
+    softcap: float | None = None
+    # Whether the model cut columns off. If not, `columns` is not applied to the weight, so rows
+    # that `resize_token_embeddings` adds later count too.
+    sliced: bool = False
 
-    def first(self, columns: int) -> Transform:
+    def truncated(self, columns: int) -> Transform:
         if columns == self.columns:
             return self
         return dataclasses.replace(self, columns=columns, sliced=True)
 
-    def times(self, factor: float) -> Transform:
-        if self.outer is None:
+    def scaled(self, factor: float) -> Transform:
+        if self.softcap is None:
             return dataclasses.replace(self, scale=self.scale * factor)
-        return dataclasses.replace(self, outer=self.outer * factor)
-
-    @property
-    def softcap(self) -> float | None:
-        return self.outer
+        return dataclasses.replace(self, softcap=self.softcap * factor)
 
     @property
     def logit_scale(self) -> float:
         """The factor before the softcap, as `logprobs` takes it."""
-        scale = self.scale * (self.outer or 1.0)
-        return 1.0 if math.isclose(scale, 1.0, rel_tol=1e-12) else scale  # as for 1 / 49 * 49
+        scale = self.scale * (self.softcap or 1.0)
+        # A plain softcap divides and then multiplies, and 1 / 49 * 49 is not exactly 1.
+        return 1.0 if math.isclose(scale, 1.0, rel_tol=1e-12) else scale
 
-    def cut(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def slice_head(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if not self.sliced:
             return weight, bias
         return weight[: self.columns], None if bias is None else bias[: self.columns]
@@ -65,14 +66,18 @@ class DeferredLogits:
 
     hidden: Tensor
     transform: Transform
-    model_name: str
-    cross_entropy: Callable[..., Tensor]  # takes this, then the arguments of PyTorch's
+    model: Any
+    autocast: Callable[[], contextlib.AbstractContextManager[Any]]  # as when the head was called
+    cross_entropy: Callable[..., Tensor]  # has the parameters of torch.nn.functional.cross_entropy
+    # Views of the head's parameters, never read here. With `find_unused_parameters`, DDP searches a
+    # model's output for the parameters that will get a gradient, and has to find these.
+    parameters: tuple[Tensor, ...]
 
     def refuse(self, operation: str) -> NoReturn:
         raise InvalidArgumentError(
-            f"the head of {self.model_name}: got {operation} on the logits, want no more than a "
-            "scale, a softcap and cross-entropy; train this model without lossd, or pass its "
-            "hidden states to a class of lossd.torch"
+            f"the head of {type(self.model).__name__}: got {operation} on the logits, want no more "
+            "than a scale, a softcap and cross-entropy; train this model without lossd, or pass "
+            "its hidden states to a class of lossd.torch"
         )
 
     @classmethod
@@ -104,22 +109,22 @@ class DeferredLogits:
     # Values
 
     def _number(self, value: object) -> float:
-        if isinstance(value, Tensor) and value.numel() == 1 and not value.requires_grad:
-            value = value.item()
+        if isinstance(value, Tensor) and value.numel() == 1:
+            value = value if value.requires_grad or has_tangent(value) else value.item()
         if not isinstance(value, int | float) or not 0 < value < math.inf:
             self.refuse("a factor that is not a positive constant")
         return value
 
     def mul(self, factor: object) -> DeferredLogits:
-        return dataclasses.replace(self, transform=self.transform.times(self._number(factor)))
+        return dataclasses.replace(self, transform=self.transform.scaled(self._number(factor)))
 
     def div(self, divisor: object) -> DeferredLogits:
         return self.mul(1 / self._number(divisor))
 
     def tanh(self) -> DeferredLogits:
-        if self.transform.outer is not None:
+        if self.transform.softcap is not None:
             self.refuse("a second softcap")
-        return dataclasses.replace(self, transform=dataclasses.replace(self.transform, outer=1.0))
+        return dataclasses.replace(self, transform=dataclasses.replace(self.transform, softcap=1.0))
 
     def _unchanged(self, *args: object, **kwargs: object) -> DeferredLogits:
         """The loss is computed in float32, on the head's device, whatever is asked for."""
@@ -142,7 +147,7 @@ class DeferredLogits:
             last = parts[-1]
             if not isinstance(last, slice) or last.start or last.step not in (None, 1):
                 self.refuse("a choice of columns")
-            transform = transform.first(len(range(transform.columns)[last]))
+            transform = transform.truncated(len(range(transform.columns)[last]))
             parts[-1] = slice(None)
         return dataclasses.replace(self, hidden=self.hidden[tuple(parts)], transform=transform)
 

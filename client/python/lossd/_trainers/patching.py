@@ -27,7 +27,8 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def holding(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
+def set_to(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
+    """Sets a context variable for the length of the block."""
     token = variable.set(value)
     try:
         yield

@@ -20,13 +20,27 @@ from lossd.torch._compiler import uncompiled
 # The model in training, while an attached trainer scores tokens.
 policy: contextvars.ContextVar[Any] = contextvars.ContextVar("policy", default=None)
 
+UNDO = "_lossd_undo"  # the attribute of an attached trainer that undoes `attach`
+
 TRUNCATED_SAMPLING = (
     "support_ids: got log-probabilities normalised over the tokens that vLLM could sample, want "
-    "them over the whole vocabulary; sample with top_k=0, top_p=1 and no min_p, or set "
-    "vllm_importance_sampling_correction=False"
+    "them over the whole vocabulary; sample with top_k=0, top_p=1 and no min_p, or in GRPOTrainer "
+    "set vllm_importance_sampling_correction=False"
 )
-_ADVICE = "install a release from 1.15 to 1.20, as with `pip install 'trl>=1.15,<1.21'`"
+SCORE_CENTERING = (
+    "score_ids: got several tokens for each position, want one; set score_centering=False"
+)
+RELEASE_ADVICE = "install a release from 1.15 to 1.20, as with `pip install 'trl>=1.15,<1.21'`"
 _OPTIONAL = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
+
+
+def is_attached(trainer: object) -> bool:
+    return UNDO in getattr(trainer, "__dict__", ())
+
+
+def trl_bases(trainer: object) -> list[type]:
+    """The classes of TRL that the trainer is an instance of, nearest first."""
+    return [base for base in type(trainer).__mro__ if base.__module__.startswith("trl.")]
 
 
 class Hook:
@@ -44,23 +58,24 @@ class Hook:
         self._users = 0
         self._original: Any = None
 
-    def _home(self, package: str) -> ModuleType:
+    def _find_module(self, package: str) -> ModuleType:
         for name in self._modules:
             with contextlib.suppress(ImportError):
                 module = importlib.import_module(name)
                 if getattr(module, self._name, None) is not None:
                     return module
         raise InvalidArgumentError(
-            f"{package}: got no {self._name}, want the fused head that it is part of; {_ADVICE}"
+            f"{package}: got no {self._name}, want the fused head that it is part of; "
+            f"{RELEASE_ADVICE}"
         )
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         package = f"trl {importlib.import_module('trl').__version__}"
-        module = self._home(package)
+        module = self._find_module(package)
         present = getattr(module, self._name)
         if present is not self:
-            require_parameters(package, present.forward, self._known, _ADVICE)
+            require_parameters(package, present.forward, self._known, RELEASE_ADVICE)
             self._original = present
             setattr(module, self._name, self)
         self._users += 1
@@ -78,8 +93,8 @@ class Hook:
             return self._original.apply(*args)
         # Both hooks begin with hidden states, weight and bias. Only the policy's have gradients.
         linear = head.linear_of(model)
-        head.average_gradient(args[1], linear.weight)
-        head.average_gradient(args[2], linear.bias)
+        head.average_gradient(args[1], head.stored(linear, "weight"))
+        head.average_gradient(args[2], head.stored(linear, "bias"))
         return self._compute(*args)
 
 
@@ -100,9 +115,7 @@ def _logprobs(
     if support_ids is not None:
         raise InvalidArgumentError(TRUNCATED_SAMPLING)
     if score_ids is not None:
-        raise InvalidArgumentError(
-            "score_ids: got several tokens for each position, want one; detach this trainer"
-        )
+        raise InvalidArgumentError(SCORE_CENTERING)
     wanted = ["logp", *(name for name in outputs if name != "log_probs")]
     out = logprobs(hidden, weight, targets, bias, None, temperature, logit_scale, softcap, wanted)
     results = (out.logp, *(getattr(out, name) for name in _OPTIONAL))

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import functools
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lossd import client
+from lossd._trainers.patching import replaced
 
 # TRL's name, and the keyword of `lossd.report`. Of two names with one keyword, the later wins.
 _NAMES = {
@@ -26,50 +30,84 @@ _NAMES = {
 
 
 def _live_tokens(inputs: Mapping[str, Tensor]) -> Tensor:
+    if "token_index" in inputs:  # AsyncGRPO packs shared prefixes once, and indexes into them
+        return (inputs["token_index"] >= 0).sum()
     if "completion_mask" in inputs:
         return (inputs["completion_mask"] * inputs.get("tool_mask", 1)).count_nonzero()
     labels = inputs["shift_labels"] if "shift_labels" in inputs else inputs["labels"][..., 1:]
     return (labels != -100).sum()
 
 
-class StepMetrics:
-    """Averages over a step's micro-batches as TRL's own log does, so that the two agree.
-
-    TRL has already combined the ranks' values. Each rank reports them with its own tokens.
-    """
+class _LogReader:
+    """Follows the lists of training metrics that a trainer appends to, and drops when it logs."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._recording = False
-        self._begin_step()
+        self._positions: dict[str, tuple[list[float], int]] = {}
+        self.read()
 
-    def _begin_step(self) -> None:
-        self._tokens: Tensor | int = 0
-        self._loss: Tensor | float = 0.0
-        self._values: dict[str, list[float]] = collections.defaultdict(list)
-
-    def count(self, inputs: Mapping[str, Tensor]) -> None:
-        if self._recording:
-            self._tokens = self._tokens + _live_tokens(inputs)
-
-    def record(self, training_step: Callable[[], Tensor]) -> Tensor:
-        """Runs one micro-batch, and reports after a step's last."""
-        if not client.remote():
-            return training_step()
-        logged = self._trainer._metrics["train"]
-        seen = {name: len(logged.get(name, ())) for name in _NAMES}
-        self._recording = True
-        try:
-            loss = training_step()
-        finally:
-            self._recording = False
-        self._loss = self._loss + loss.detach()  # already this micro-batch's share
+    def read(self) -> dict[str, list[float]]:
+        """The values that were appended since the last call."""
+        new = {}
         for name in _NAMES:
-            self._values[name] += logged.get(name, [])[seen[name] :]
-        if self._trainer.accelerator.sync_gradients:
-            means: dict[str, Any] = {
-                _NAMES[name]: statistics.fmean(v) for name, v in self._values.items() if v
-            }
-            client.report(tokens=int(self._tokens), loss=self._loss, **means)
-            self._begin_step()
-        return loss
+            values = self._trainer._metrics["train"].get(name, [])
+            known, count = self._positions.get(name, (None, 0))
+            new[name] = values[count if values is known else 0 :]
+            self._positions[name] = values, len(values)
+        return new
+
+
+class _StepMetrics:
+    """Averages over a step's micro-batches as TRL's own log does, so that the two agree.
+
+    TRL has already combined the ranks' values. Each rank reports them with its own counts.
+    """
+
+    def __init__(self) -> None:
+        self.tokens: Tensor | int = 0
+        self.examples = 0  # pairs or sequences, for a preference loss
+        self.loss: Tensor | float = 0.0
+        self.values: dict[str, list[float]] = collections.defaultdict(list)  # by TRL's name
+
+    def report(self) -> None:
+        means = {_NAMES[name]: statistics.fmean(v) for name, v in self.values.items() if v}
+        examples = self.examples or None
+        client.report(tokens=int(self.tokens), examples=examples, loss=self.loss, **means)
+
+
+@contextlib.contextmanager
+def reporting(trainer: Any, rows_per_example: int | None) -> Iterator[None]:
+    """Collects from each micro-batch's loss and backward pass, and reports after a step's last.
+
+    A preference trainer's metrics are weighted by its examples, each of `rows_per_example` rows of
+    the batch. With None, they are weighted by tokens.
+    """
+    compute_loss, backward = trainer.compute_loss, trainer.accelerator.backward
+    step, log = _StepMetrics(), _LogReader(trainer)
+
+    @functools.wraps(compute_loss)
+    def counting(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if client.remote() and torch.is_grad_enabled():
+            step.tokens = step.tokens + _live_tokens(inputs)
+            if rows_per_example is not None:
+                step.examples += len(inputs["completion_mask"]) // rows_per_example
+        return compute_loss(model, inputs, *args, **kwargs)
+
+    @functools.wraps(backward)
+    def finishing(loss: Tensor, **kwargs: Any) -> None:
+        nonlocal step
+        backward(loss, **kwargs)
+        logged = log.read()
+        if client.remote():
+            for name, values in logged.items():
+                step.values[name] += values
+            step.loss = step.loss + loss.detach()  # Trainer has scaled it for accumulation
+            if trainer.accelerator.sync_gradients:
+                finished, step = step, _StepMetrics()
+                finished.report()
+
+    with (
+        replaced(trainer, "compute_loss", counting),
+        replaced(trainer.accelerator, "backward", finishing),
+    ):
+        yield

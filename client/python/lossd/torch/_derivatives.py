@@ -29,7 +29,7 @@ def refuse_transforms() -> None:
             f"outside; {_ADVICE}, for one gradient at a time"
         )
     # A tracer would record the call's results as constants.
-    if torch.jit.is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+    if torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
         raise InvalidArgumentError(
             "tracing: got a call under torch.jit.trace or make_fx, which cannot record it, want "
             "one outside; use torch.compile"

@@ -163,6 +163,11 @@ class _Function(torch.autograd.Function):
         return None, None, *(gradients.get(name) for name in ctx.names)
 
 
+def is_lossd_node(node: object) -> bool:
+    """Whether a node of an autograd graph is a call of lossd."""
+    return getattr(node, "_forward_cls", None) is _Function
+
+
 def _casts(
     models: Sequence[InputNames], inputs: Mapping[str, Tensor | Head]
 ) -> dict[str, torch.dtype]:

@@ -1,0 +1,143 @@
+"""Serves TRL's GKD and GOLD trainers, which have no fused head.
+
+Both run the student and the teacher, and hand their logits to `self.generalized_jsd_loss`. So the
+two models run with their logits deferred, and that method is replaced by one on `divergence`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from lossd._trainers import head
+from lossd._trainers.deferral import Deferral
+from lossd._trainers.logits import DeferredLogits
+from lossd._trainers.patching import replaced, require_parameters
+from lossd._trainers.trl_hooks import RELEASE_ADVICE
+from lossd.errors import InvalidArgumentError
+from lossd.torch import divergence
+
+_PARAMETERS = ("teacher_logits", "labels", "beta", "temperature", "reduction")
+_KNOWN = [  # GOLD's, then GKD's
+    (*_PARAMETERS, "logits_are_probs", "num_items_in_batch"),
+    (*_PARAMETERS, "num_items_in_batch"),
+]
+
+
+class _OutputDeferral(Deferral):
+    """For logits that the model returns still deferred."""
+
+    def _parameters(self) -> tuple[Tensor, ...]:
+        return tuple(each.view_as(each) for each in head.linear_of(self.model).parameters())
+
+
+@contextlib.contextmanager
+def installed(trainer: Any) -> Iterator[None]:
+    _check(trainer)
+    with replaced(trainer, "compute_loss", _with_deferred_logits(trainer, trainer.compute_loss)):
+        yield
+
+
+def _check(trainer: Any) -> None:
+    name, formula = type(trainer).__name__, trainer.generalized_jsd_loss
+    if not formula.__module__.startswith("trl."):
+        raise InvalidArgumentError(
+            f"trainer: got a {name} with its own `generalized_jsd_loss`, which lossd would skip, "
+            "want TRL's; train it without lossd"
+        )
+    require_parameters("trl", formula, _KNOWN, RELEASE_ADVICE)
+    if getattr(trainer, "use_uld_loss", False) or getattr(trainer, "xtoken_loss_fn", None):
+        raise InvalidArgumentError(
+            f"trainer: got a {name} with the ULD or X-Token loss, which need the full logits, want "
+            "the Jensen-Shannon divergence; train it without lossd"
+        )
+    # The loss is computed after the forward passes, when FSDP may have sharded the heads again.
+    if trainer.is_fsdp_enabled:
+        raise InvalidArgumentError(
+            f"trainer: got a {name} under FSDP, want one under DDP or on one device; under FSDP, "
+            "use TRL's DistillationTrainer"
+        )
+
+
+def _with_deferred_logits(trainer: Any, compute_loss: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(trainer.generalized_jsd_loss)
+
+    def formula(*args: Any, **kwargs: Any) -> Tensor:
+        arguments = signature.bind(*args, **kwargs)
+        arguments.apply_defaults()
+        return _generalized_jsd_loss(**arguments.arguments)
+
+    @functools.wraps(compute_loss)
+    def deferred(
+        model: Any, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any
+    ) -> Any:
+        if return_outputs:  # for `compute_metrics`, which reads the logits
+            return compute_loss(model, inputs, True, *args, **kwargs)
+        with contextlib.ExitStack() as stack:
+            for each in {head.unwrap(model), head.unwrap(trainer.teacher_model)}:
+                stack.enter_context(_OutputDeferral(each).active())
+            stack.enter_context(replaced(trainer, "generalized_jsd_loss", formula))
+            return compute_loss(model, inputs, False, *args, **kwargs)
+
+    return deferred
+
+
+def _generalized_jsd_loss(
+    student_logits: DeferredLogits,
+    teacher_logits: DeferredLogits,
+    labels: Tensor | None,
+    beta: float,
+    temperature: float,
+    reduction: str,
+    num_items_in_batch: Tensor | float | None,
+    logits_are_probs: bool = False,
+) -> Tensor:
+    if reduction != "batchmean" or logits_are_probs:
+        student_logits.refuse("a divergence with `logits_are_probs` or another `reduction`")
+    mask = None if labels is None else labels != -100
+    per_token = _divergence(student_logits, teacher_logits, mask, beta, temperature)
+    if num_items_in_batch is None:
+        num_items_in_batch = max(len(per_token), 1) if mask is None else mask.sum().clamp(min=1)
+    if isinstance(num_items_in_batch, Tensor):
+        num_items_in_batch = num_items_in_batch.to(per_token.device)
+    return per_token.sum() / num_items_in_batch
+
+
+def _divergence(
+    student: DeferredLogits,
+    teacher: DeferredLogits,
+    mask: Tensor | None,
+    beta: float,
+    temperature: float,
+) -> Tensor:
+    def with_student(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, ...]:
+        weight, bias = student.transform.slice_head(weight, bias)
+
+        def with_teacher(t_hidden: Tensor, t_weight: Tensor, t_bias: Any) -> tuple[Tensor, ...]:
+            t_weight, t_bias = teacher.transform.slice_head(t_weight, t_bias)
+            device = hidden.device
+            return divergence(
+                hidden,
+                weight,
+                t_hidden.to(device),
+                t_weight.to(device),
+                bias,
+                None if t_bias is None else t_bias.to(device),
+                None if mask is None else mask.to(device),
+                beta,
+                temperature,
+                student.transform.logit_scale,
+                student.transform.softcap,
+                teacher.transform.logit_scale,
+                teacher.transform.softcap,
+            )
+
+        return head.with_weights(teacher.model, teacher.hidden, with_teacher)
+
+    with student.autocast():
+        return head.with_weights(student.model, student.hidden, with_student)[0]
