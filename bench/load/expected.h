@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "bench/load/losses.h"
+#include "kernels/backend.h"
 
 namespace lossd::load {
 

@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "base/float16.h"
 #include "lossd/tensor.h"
 
 namespace lossd::load {

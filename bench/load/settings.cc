@@ -7,6 +7,7 @@
 
 #include "base/fail.h"
 #include "base/size.h"
+#include "kernels/backend.h"
 #include "bench/load/losses.h"
 #include "lossd/engine.h"
 
