@@ -14,6 +14,12 @@ template <class... Args>
   throw Error(code, fmt::format(format, std::forward<Args>(args)...));
 }
 
+template <class... Args>
+[[noreturn]] void Fail(Code code, Reason reason, fmt::format_string<Args...> format,
+                       Args&&... args) {
+  throw Error(code, fmt::format(format, std::forward<Args>(args)...), reason);
+}
+
 // For a caller's mistake. The message reads "field: got X, want Y".
 template <class... Args>
 [[noreturn]] void Refuse(fmt::format_string<Args...> format, Args&&... args) {

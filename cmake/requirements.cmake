@@ -4,6 +4,7 @@
 set(required_programs
   pkg-config:pkg-config protoc:protobuf-compiler grpc_cpp_plugin:protobuf-compiler-grpc)
 set(required_headers
+  absl/cleanup/cleanup.h:libabsl-dev
   CLI/CLI.hpp:libcli11-dev
   fmt/format.h:libfmt-dev
   gloo/reduce.h:libgloo-dev

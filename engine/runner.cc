@@ -41,14 +41,14 @@ EngineResult StepRunner::Forward(const Request& request, const EngineContext& co
 }
 
 int64_t StepRunner::kept_bytes() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   int64_t bytes = 0;
   for (const auto& [device, workspace] : workspaces_) bytes += workspace->kept_bytes();
   return bytes;
 }
 
 std::shared_ptr<Workspace> StepRunner::WorkspaceOf(Device device) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::shared_ptr<Workspace>& workspace = workspaces_[device];
   if (!workspace) workspace = std::make_shared<Workspace>(workspace_bytes_);
   return workspace;

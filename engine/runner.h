@@ -1,8 +1,7 @@
 // The engine as a server drives it. Engine, the public class, wraps it.
 #pragma once
 
-#include <mutex>
-
+#include "base/mutex.h"
 #include "engine/context.h"
 
 namespace lossd {
@@ -29,8 +28,8 @@ class StepRunner {
   std::shared_ptr<Workspace> WorkspaceOf(Device device);
 
   const int64_t workspace_bytes_;
-  mutable std::mutex mutex_;
-  std::map<Device, std::shared_ptr<Workspace>> workspaces_;  // guarded by mutex_
+  mutable Mutex mutex_;
+  std::map<Device, std::shared_ptr<Workspace>> workspaces_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace lossd

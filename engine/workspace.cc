@@ -1,5 +1,7 @@
 #include "engine/workspace.h"
 
+#include <absl/cleanup/cleanup.h>
+
 #include <chrono>
 #include <exception>
 #include <utility>
@@ -32,11 +34,10 @@ void Workspace::Run(const EngineContext& context, const std::function<void(int64
   if (runner_ == std::this_thread::get_id()) {
     throw Error(Code::kFailedPrecondition, "lossd was called from a signal handler during a call");
   }
-  std::unique_lock lock(running_, std::defer_lock);
-  while (!lock.try_lock_for(std::chrono::milliseconds(20))) context.CheckInterrupt();
+  while (!running_.try_lock_for(std::chrono::milliseconds(20))) context.CheckInterrupt();
+  const MutexLock lock(running_, std::adopt_lock);
   runner_ = std::this_thread::get_id();
-  const auto leave = [](std::atomic<std::thread::id>* runner) { *runner = std::thread::id(); };
-  const std::unique_ptr<std::atomic<std::thread::id>, decltype(leave)> running(&runner_, leave);
+  const absl::Cleanup leave = [this] { runner_ = std::thread::id(); };
   if (usable_ < limit_ && ++calls_since_shortage_ > kCallsBeforeGrowing) {
     usable_ = std::min(limit_, 2 * usable_);
     calls_since_shortage_ = 0;
@@ -64,16 +65,19 @@ void Workspace::Run(const EngineContext& context, const std::function<void(int64
 }
 
 std::unique_ptr<Backend> Workspace::OpenSide(Device device) {
+  RequireRunning();
   if (side_stream_ == nullptr) side_stream_ = CreateStream(device);
   return OpenBackend({device, side_stream_});
 }
 
 void Workspace::MakeRoom(int64_t bytes) {
+  RequireRunning();
   while (*kept_bytes_ + bytes > usable_ && EvictOldest()) {
   }
 }
 
 std::shared_ptr<PlanSlot> Workspace::Keep(std::shared_ptr<Plan> plan, int64_t bytes) {
+  RequireRunning();
   std::erase_if(entries_, [](const auto& entry) { return entry.expired(); });
   const auto entry = std::make_shared<Entry>();
   entry->counted = bytes;
@@ -82,6 +86,11 @@ std::shared_ptr<PlanSlot> Workspace::Keep(std::shared_ptr<Plan> plan, int64_t by
   *kept_bytes_ += entry->counted;
   entries_.push_back(entry);
   return {entry, &entry->plan};
+}
+
+void Workspace::RequireRunning() const {
+  if (runner_ == std::this_thread::get_id()) return;
+  throw Error(Code::kInternal, "the workspace was used outside Workspace::Run");
 }
 
 bool Workspace::EvictOldest() {

@@ -4,9 +4,9 @@
 #include <atomic>
 #include <deque>
 #include <functional>
-#include <mutex>
 #include <thread>
 
+#include "base/mutex.h"
 #include "engine/context.h"
 
 namespace lossd {
@@ -40,18 +40,20 @@ class Workspace {
   struct Entry;
 
   // False if there is none.
-  bool EvictOldest();
+  bool EvictOldest() ABSL_EXCLUSIVE_LOCKS_REQUIRED(running_);
+  // Throws unless this thread is inside Run. The compiler cannot follow the lock into `work`.
+  void RequireRunning() const ABSL_ASSERT_EXCLUSIVE_LOCK(running_);
 
   const int64_t limit_;
   const std::shared_ptr<std::atomic<int64_t>> kept_bytes_ =
       std::make_shared<std::atomic<int64_t>>();
 
-  std::timed_mutex running_;
-  std::atomic<std::thread::id> runner_;
-  int64_t usable_;                            // guarded by running_; below limit_ after a shortage
-  void* side_stream_ = nullptr;               // guarded by running_
-  int calls_since_shortage_ = 0;              // guarded by running_
-  std::deque<std::weak_ptr<Entry>> entries_;  // guarded by running_; oldest first
+  Mutex running_;
+  std::atomic<std::thread::id> runner_;       // the thread that holds running_
+  int64_t usable_ ABSL_GUARDED_BY(running_);  // below limit_ after a shortage
+  void* side_stream_ ABSL_GUARDED_BY(running_) = nullptr;
+  int calls_since_shortage_ ABSL_GUARDED_BY(running_) = 0;
+  std::deque<std::weak_ptr<Entry>> entries_ ABSL_GUARDED_BY(running_);  // oldest first
 };
 
 }  // namespace lossd

@@ -86,14 +86,14 @@ Transport Regions::TransportFor(Device device, const Patience& patience) {
       found = transport;
       break;
     } catch (const Error& error) {
-      if (error.about("lease")) {
+      if (error.reason() == Reason::kLeaseNotFound) {
         Fail(Code::kUnavailable, "the connection to lossd at {} was lost", channel_.address);
       }
       if (!IsAboutTheTransport(error)) throw;
       if (wanted_ == Transport::kAuto) continue;
       if (error.overloaded()) throw;
-      Fail(Code::kFailedPrecondition, "transport: {} cannot work: {}; grpc works anywhere",
-           NameOf(transport), error.what());
+      Fail(Code::kFailedPrecondition, Reason::kTransportUnusable,
+           "transport: {} cannot work: {}; grpc works anywhere", NameOf(transport), error.what());
     }
   }
   const std::lock_guard lock(mutex_);

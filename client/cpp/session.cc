@@ -35,7 +35,7 @@ ClientOptions Checked(ClientOptions options) {
 bool IsAboutOneReplica(const Error& error) {
   return error.code() == Code::kUnavailable || error.code() == Code::kDeadlineExceeded ||
          error.code() == Code::kDataLoss || error.code() == Code::kResourceExhausted ||
-         error.about("transport");
+         error.reason() == Reason::kTransportUnusable;
 }
 
 }  // namespace
@@ -111,13 +111,16 @@ void Session::Retrying(const Patience& patience, const Attempt& attempt) {
         continue;
       }
       const bool missing = error.code() == Code::kNotFound;
-      if (missing && (error.about("named_head") || error.about("accumulator"))) throw;
+      // The client holds no copy of these, so it cannot send them again.
+      if (error.reason() == Reason::kNamedHeadNotFound ||
+          error.reason() == Reason::kAccumulatorNotFound)
+        throw;
       const bool failed = error.code() == Code::kUnavailable ||
                           (error.code() == Code::kDataLoss && replicas_.several());
       if (!missing && !failed) throw;
       connection->ForgetCached();
       if (const std::lock_guard lock(mutex_);
-          connection_ == connection && (failed || error.about("lease"))) {
+          connection_ == connection && (failed || error.reason() == Reason::kLeaseNotFound)) {
         if (failed) replicas_.Avoid(connection->address());
         connection_.reset();
       }

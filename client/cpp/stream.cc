@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "base/files.h"
+#include "wire/reason.h"
 #include "wire/tensors.h"
 
 namespace lossd {
@@ -59,8 +60,25 @@ std::unique_ptr<Stub> NewStub(const std::string& address, const ClientOptions& o
       grpc::CreateCustomChannel(address, CredentialsFor(options.tls), arguments));
 }
 
+Reason ReasonOf(const grpc::Status& status, const grpc::ClientContext& rpc) {
+  const auto& trailers = rpc.GetServerTrailingMetadata();
+  if (const auto sent = trailers.find(wire::kReasonKey); sent != trailers.end()) {
+    return wire::ParseReason({sent->second.data(), sent->second.size()});
+  }
+  // Servers of the first release send no reason. Their texts start with these fields.
+  const Error error(static_cast<Code>(status.error_code()), status.error_message());
+  for (const auto& [code, field, reason] :
+       {std::tuple(Code::kResourceExhausted, "overloaded", Reason::kOverloaded),
+        {Code::kNotFound, "lease", Reason::kLeaseNotFound},
+        {Code::kNotFound, "named_head", Reason::kNamedHeadNotFound},
+        {Code::kNotFound, "accumulator", Reason::kAccumulatorNotFound}}) {
+    if (error.code() == code && error.about(field)) return reason;
+  }
+  return Reason::kNone;
+}
+
 // The server's own text comes first, as it starts with what is at fault.
-[[noreturn]] void Throw(const grpc::Status& status, const std::string& address) {
+[[noreturn]] void Throw(const grpc::Status& status, Reason reason, const std::string& address) {
   const auto code = static_cast<Code>(status.error_code());
   const std::string& text = status.error_message();
   if (code == Code::kInvalidArgument) throw Error(code, text);
@@ -68,7 +86,7 @@ std::unique_ptr<Stub> NewStub(const std::string& address, const ClientOptions& o
   if (code == Code::kUnavailable || code == Code::kCancelled) {
     Fail(Code::kUnavailable, "cannot reach lossd at {}: {}", address, text);
   }
-  Fail(code, "{} (lossd at {})", text, address);
+  Fail(code, reason, "{} (lossd at {})", text, address);
 }
 
 }  // namespace
@@ -135,7 +153,7 @@ bool Rpc::Wait() {
 void Rpc::WaitForStatus() {
   Wait();
   finished_ = true;
-  if (!status_.ok()) Throw(status_, address_);
+  if (!status_.ok()) Throw(status_, ReasonOf(status_, rpc_), address_);
 }
 
 }  // namespace lossd

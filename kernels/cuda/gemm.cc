@@ -8,9 +8,9 @@
 #include <cstdlib>
 #include <filesystem>
 #include <map>
-#include <mutex>
 #include <optional>
 
+#include "base/mutex.h"
 #include "kernels/cuda/backend.h"
 
 namespace lossd::cuda {
@@ -54,9 +54,9 @@ void CheckBlas(cublasStatus_t status, const char* what) {
   } while (false)
 
 cublasLtHandle_t HandleFor(const Gpu& gpu) {
-  static std::mutex mutex;
-  static std::map<int, cublasLtHandle_t> handles;
-  const std::lock_guard lock(mutex);
+  static Mutex mutex;
+  static std::map<int, cublasLtHandle_t> handles ABSL_GUARDED_BY(mutex);
+  const MutexLock lock(mutex);
   cublasLtHandle_t& handle = handles[gpu.index];
   if (handle == nullptr) LOSSD_BLAS(cublasLtCreate, &handle);
   return handle;

@@ -1,12 +1,14 @@
 // Host functions in stream order, with their data going through pinned memory.
 
+#include <absl/cleanup/cleanup.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstring>
 #include <list>
-#include <mutex>
 #include <utility>
 
+#include "base/mutex.h"
 #include "kernels/cuda/backend.h"
 
 namespace lossd::cuda {
@@ -29,7 +31,7 @@ class PinnedPool {
 
   Pinned Take(int gpu, int64_t bytes) {
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       const auto found = std::find_if(blocks_.begin(), blocks_.end(), [&](const Pinned& block) {
         return block.gpu == gpu && block.bytes >= bytes &&
                cudaEventQuery(block.used) == cudaSuccess;
@@ -49,13 +51,13 @@ class PinnedPool {
   // The block is free once all that is now queued on `stream` has run.
   void Return(const Pinned& block, cudaStream_t stream) {
     if (cudaEventRecord(block.used, stream) != cudaSuccess) return;
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     blocks_.push_back(block);
   }
 
  private:
-  std::mutex mutex_;
-  std::list<Pinned> blocks_;  // guarded by mutex_
+  Mutex mutex_;
+  std::list<Pinned> blocks_ ABSL_GUARDED_BY(mutex_);
 };
 
 // The task with its device addresses replaced by pinned ones.
@@ -71,8 +73,7 @@ void CudaBackend::Enqueue(HostTask task) {
   for (const auto& input : task.inputs) bytes += RoundUp(input.bytes, 64);
   for (const auto& output : task.outputs) bytes += RoundUp(output.size(), 64);
   const Pinned block = PinnedPool::Get().Take(gpu_.index, bytes);
-  const auto give_back = [this](const Pinned* used) { PinnedPool::Get().Return(*used, stream_); };
-  const std::unique_ptr<const Pinned, decltype(give_back)> borrowed(&block, give_back);
+  const absl::Cleanup give_back = [&] { PinnedPool::Get().Return(block, stream_); };
 
   char* next = block.data;
   const auto take = [&](int64_t size) { return std::exchange(next, next + RoundUp(size, 64)); };

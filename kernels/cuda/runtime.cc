@@ -2,8 +2,9 @@
 
 #include <cstdint>
 #include <map>
-#include <mutex>
 #include <string>
+
+#include "base/mutex.h"
 
 namespace lossd::cuda {
 namespace {
@@ -99,11 +100,14 @@ void* DriverFunction(const char* name) {
 }
 
 const Gpu& Gpu::Get(int index) {
-  static std::mutex mutex;
-  static auto& gpus = *new std::map<int, Gpu>;  // Leaked: blocks may be freed during exit.
-  const std::lock_guard lock(mutex);
-  auto found = gpus.find(index);
-  if (found == gpus.end()) found = gpus.emplace(index, Open(index)).first;
+  struct Registry {
+    Mutex mutex;
+    std::map<int, Gpu> gpus ABSL_GUARDED_BY(mutex);
+  };
+  static auto& opened = *new Registry;  // Leaked: blocks may be freed during exit.
+  const MutexLock lock(opened.mutex);
+  auto found = opened.gpus.find(index);
+  if (found == opened.gpus.end()) found = opened.gpus.emplace(index, Open(index)).first;
   return found->second;
 }
 

@@ -68,7 +68,7 @@ Charge Admission::Bytes(Tenant tenant, int64_t bytes, int64_t heads) {
          FormatSize(limits_.tenant_bytes));
   }
   if (Charge charge = Take(tenant, &Counts::bytes, bytes, limits_.tenant_bytes)) return charge;
-  Fail(Code::kResourceExhausted,
+  Fail(Code::kResourceExhausted, Reason::kOverloaded,
        "overloaded: with {} more, your heads, steps and calls would pass --max-tenant-size, {}",
        FormatSize(bytes), FormatSize(limits_.tenant_bytes));
 }
@@ -90,8 +90,8 @@ Charge Admission::Pinned(Tenant tenant, const Head& head) {
 
 Charge Admission::Call(Tenant tenant) {
   if (Charge charge = Take(tenant, &Counts::calls, 1, limits_.queue)) return charge;
-  Fail(Code::kResourceExhausted, "overloaded: you have {} calls under way, which is --max-queue",
-       limits_.queue);
+  Fail(Code::kResourceExhausted, Reason::kOverloaded,
+       "overloaded: you have {} calls under way, which is --max-queue", limits_.queue);
 }
 
 Charge Admission::Lease(Tenant tenant) {

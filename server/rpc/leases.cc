@@ -21,7 +21,7 @@ std::shared_ptr<Lease> Leases::Find(Tenant tenant, const std::string& id) const 
   const std::lock_guard lock(mutex_);
   const auto found = leases_.find(id);
   if (found == leases_.end() || found->second->tenant != tenant) {
-    Fail(Code::kNotFound, "lease: got '{}', want an open one", id);
+    Fail(Code::kNotFound, Reason::kLeaseNotFound, "lease: got '{}', want an open one", id);
   }
   return found->second;
 }

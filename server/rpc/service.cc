@@ -8,6 +8,7 @@
 #include "server/shard/leader.h"
 #include "server/telemetry/logging.h"
 #include "server/telemetry/runs.h"
+#include "wire/reason.h"
 
 namespace lossd {
 namespace {
@@ -107,6 +108,9 @@ grpc::Status Service::Handle(const char* method, Rpc& rpc,
     record.code = failure->code();
     // gRPC replaces the status of a reply whose metadata passes 8 KiB.
     record.error = Printable(failure->what());
+    if (failure->reason() != Reason::kNone) {
+      rpc.AddTrailingMetadata(wire::kReasonKey, wire::NameOfReason(failure->reason()));
+    }
   }
   close();
   if (record.code == Code::kDataLoss && healthy_.exchange(false)) on_fatal_();

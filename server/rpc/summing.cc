@@ -16,7 +16,8 @@ Summing::Summing(const v1::Accumulation& order, const OpenStep& open, Lease& lea
            NameOf(static_cast<DType>(order.collect())));
   }
   if (!sum_ && order.terms() != 0) {
-    Fail(Code::kNotFound, "accumulator: got {}, want one that holds a sum", order.accumulator());
+    Fail(Code::kNotFound, Reason::kAccumulatorNotFound,
+         "accumulator: got {}, want one that holds a sum", order.accumulator());
   }
   if (!sum_) {
     sum_ = std::make_shared<Sum>();

@@ -9,7 +9,7 @@ namespace lossd {
 namespace {
 
 [[noreturn]] void NoSuchHead(const std::string& name) {
-  Fail(Code::kNotFound,
+  Fail(Code::kNotFound, Reason::kNamedHeadNotFound,
        "named_head: got '{}', want one that the server holds; it may have been dropped, or lost in "
        "a restart",
        name);

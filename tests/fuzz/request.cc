@@ -222,7 +222,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
               (code == grpc::RESOURCE_EXHAUSTED && text.find("host memory") == std::string::npos &&
                !text.starts_with("overloaded")),
           "not a refusal: " + text);
-  Require(text.size() <= 2048, "the error is too long for gRPC");
+  Require(text.size() <= Error::kMaxTextBytes, "the error is too long");
   Require(!status.ok() || response.gradients().size() == request.call().gradients().size(),
           "a gradient is missing");
   return 0;

@@ -64,8 +64,9 @@ def with_input(name, tensor):
     return CALL | {"inputs": INPUTS | {name: tensor}}
 
 
-def fails(code, message):
+def fails(code, message, reason=None):
     def check(error):
-        return error.code() == getattr(grpc.StatusCode, code)
+        sent = dict(error.trailing_metadata()).get("lossd-reason")
+        return error.code() == getattr(grpc.StatusCode, code) and reason in (None, sent)
 
     return pytest.raises(grpc.RpcError, match=re.escape(message), check=check)

@@ -145,7 +145,7 @@ def test_overload_is_retried_by_the_client():
             "Forward", iter([{"begin": begin | {"route": {"send_by_lanes": True}}}])
         )
         next(stalled)
-        with fails("RESOURCE_EXHAUSTED", "overloaded: you have 1 calls under way"):
+        with fails("RESOURCE_EXHAUSTED", "overloaded: you have 1 calls under way", "OVERLOADED"):
             wire.call("Compute", {"call": CALL})
         with ThreadPoolExecutor(4) as pool:
             backward = pool.submit(loss.backward)

@@ -344,7 +344,7 @@ def test_a_backward_that_is_sent_again_is_counted_once(wire):
         backward(0)
     total = backward(1, collect="FLOAT32")["lin_weight"].data
     assert struct.unpack("6f", total) == pytest.approx([2, 0, 2, 0, -4, 0])
-    with fails("NOT_FOUND", "accumulator: got 7"):
+    with fails("NOT_FOUND", "accumulator: got 7", "ACCUMULATOR_NOT_FOUND"):
         backward(2, collect="FLOAT32")
     assert wire.call("GetStatus", {}).accumulators == 0
 

@@ -15,10 +15,30 @@ _CODES = {
 }
 
 
+_MAX_TEXT_BYTES = 1024
+
+
+def _cut_middle(text: bytes, most: int) -> bytes:
+    half = (most - 3) // 2
+    return text if len(text) <= most else text[:half] + b"..." + text[-half:]
+
+
+def _shorten(message: str) -> str:
+    """Cuts as the C++ `Error` does: first huge words, which are a caller's values, then all."""
+    text = message.encode(errors="backslashreplace")
+    if len(text) <= _MAX_TEXT_BYTES:
+        return message
+    text = b" ".join(_cut_middle(word, _MAX_TEXT_BYTES // 4) for word in text.split(b" "))
+    return _cut_middle(text, _MAX_TEXT_BYTES).decode(errors="ignore")  # drops split characters
+
+
 class Error(RuntimeError):
     """Any failure of lossd. `code` is the name of its gRPC status, in lower case."""
 
     code = "internal"
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(_shorten(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class InvalidArgumentError(Error, ValueError):
