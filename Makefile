@@ -3,14 +3,29 @@ PYTHON ?= python3
 BIN := .venv/bin
 JOBS ?= $(shell nproc)
 FUZZ_SECONDS ?= 600
+# `make check` runs clang-tidy on what differs from this commit.
+BASE ?= main
 sources = $(shell find base bench include kernels engine wire server client tests examples $(foreach e,$(1),-name '*.$(e)' -o) -false)
+submake = $(MAKE) --no-print-directory
+# A file's tests stay on one worker, in order, so that its fixtures are made once.
+pytest = $(BIN)/pytest -q --strict-skips --numprocesses auto --maxprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
+# Every loss under every plan, in process and served. None of these loads a trainer or starts ranks.
+quick_tests = accumulate autograd conformance heads interface layers numerics protocol real_model
+fuzzers = fuzz_checkpoint fuzz_chunks fuzz_request fuzz_settings
 
-.PHONY: build wheel demo test test-install soak asan tsan fuzz baseline lint format bench system grpcurl clean
+.PHONY: build compile wheel demo test pytest in-idle-time check test-install soak asan tsan fuzz baseline \
+	lint format bench system grpcurl clean
 
-build: .venv/installed
-	@echo "lossd: building; the first time takes a few minutes on two cores"
-	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/pip install --quiet --no-build-isolation --no-deps \
-		--config-settings=cmake.define.LOSSD_TESTS=ON --editable .
+# PyTorch is installed while the compiler runs.
+build: .venv/build-tools
+	@$(submake) -j 2 .venv/installed compile
+
+compile: .venv/build-tools
+	@echo "lossd: building; the first time takes about 8 minutes on two cores"
+	@start=$$(date +%s); \
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) NINJA_STATUS='[%f/%t, %es] ' $(BIN)/pip install --verbose \
+		--no-build-isolation --no-deps --config-settings=cmake.define.LOSSD_TESTS=ON --editable . \
+	&& echo "lossd: built in $$(($$(date +%s) - start)) seconds"
 	@test -f build/liblossd_cuda.so || echo "lossd: found no nvcc of CUDA 13, so this build is CPU-only"
 
 wheel: .venv/installed
@@ -21,9 +36,21 @@ demo: build
 
 test: build grpcurl
 	build/lossd_tests --gtest_brief=1
-	$(MAKE) --no-print-directory -o build lint
-	$(BIN)/pytest -q
-	$(MAKE) --no-print-directory -o system asan fuzz FUZZ_SECONDS=5
+	@$(submake) -j 2 pytest in-idle-time
+	@$(submake) -o system asan fuzz FUZZ_SECONDS=5
+
+pytest:
+	$(pytest) --durations=10
+
+# Takes the time that tests leave while they wait for servers. Nothing here has a deadline.
+in-idle-time:
+	@nice -n 19 $(submake) -o build lint
+	@nice -n 19 sh -c '$(call instrumented,address,lossd_tests $(fuzzers))'
+
+check: build
+	build/lossd_tests --gtest_brief=1
+	@$(submake) -o build lint TIDY_FLAGS="--since $(BASE)"
+	$(pytest) $(quick_tests:%=tests/python/test_%.py)
 
 soak: build
 	$(BIN)/python tests/soak/soak.py $(SOAK)
@@ -42,7 +69,7 @@ tsan: system
 	OMP_NUM_THREADS=1 build/thread/lossd_engine_tests --gtest_brief=1
 
 fuzz: system
-	$(call instrumented,address,fuzz_checkpoint fuzz_chunks fuzz_request fuzz_settings)
+	$(call instrumented,address,$(fuzzers))
 	scripts/fuzz $(FUZZ_SECONDS)
 
 baseline: .venv/installed
@@ -56,8 +83,9 @@ lint: build
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/python scripts/check_contract.py
+	$(BIN)/python scripts/check_layers.py
 	@echo clang-format; clang-format --dry-run --Werror $(call sources,h cc cu cuh)
-	$(BIN)/python scripts/tidy.py $(JOBS)
+	$(BIN)/python scripts/tidy.py $(JOBS) $(TIDY_FLAGS)
 
 format: .venv/installed
 	$(BIN)/ruff check --fix-only --quiet
@@ -77,9 +105,14 @@ grpcurl: .venv/installed
 		&& ln -sf ../grpcurl/bin/grpcurl $(BIN)/grpcurl || echo "lossd: could not install grpcurl"; \
 	fi
 
-.venv/installed: requirements-dev.txt | system
-	@echo "lossd: installing PyTorch and the other Python packages of $< into .venv"
+.venv/build-tools: requirements-dev.txt | system
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint $< nanobind scikit-build-core
+	$(BIN)/pip install --quiet --constraint $< --no-deps nvidia-cutlass
+	@touch $@
+
+.venv/installed: requirements-dev.txt | .venv/build-tools
+	@echo "lossd: installing PyTorch and the other Python packages of $< into .venv"
 	$(BIN)/pip install --quiet --no-warn-conflicts --requirement $<
 	$(BIN)/pip install --quiet --no-deps verl==0.9.1
 	@touch $@

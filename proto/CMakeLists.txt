@@ -23,4 +23,4 @@ target_include_directories(lossd_messages SYSTEM PUBLIC ${out})
 target_link_libraries(lossd_messages PUBLIC protobuf::libprotobuf)
 
 add_library(lossd_stubs STATIC ${stubs})
-target_link_libraries(lossd_stubs PUBLIC lossd_messages PkgConfig::GRPC)
+target_link_libraries(lossd_stubs PUBLIC lossd_messages lossd::grpc)

@@ -10,7 +10,7 @@ namespace lossd::shard {
 namespace {
 
 // The most of another rank's rows that pass through the leader's memory at a time.
-constexpr int64_t kPieceBytes = 64 << 20;
+constexpr int64_t kRelayBytes = 64 << 20;
 
 // Without `spread`, so that operations on it stay on this rank.
 Tensor OwnPart(Tensor tensor) {
@@ -93,8 +93,8 @@ class SpreadMatrix : public Spread {
       for (int rank = 0; rank < group_.count(); ++rank) {
         const Slice slice = SliceOf(own_.rows(), rank, group_.count());
         const int64_t end = std::min(offset + bytes, slice.end() * row_bytes);
-        for (int64_t at = std::max(offset, slice.first * row_bytes); at < end; at += kPieceBytes) {
-          const int64_t size = std::min(kPieceBytes, end - at);
+        for (int64_t at = std::max(offset, slice.first * row_bytes); at < end; at += kRelayBytes) {
+          const int64_t size = std::min(kRelayBytes, end - at);
           Piece piece{rank, {}, at - offset, {}, rank == 0 ? own_.owner : backend.Allocate(size)};
           char* here = static_cast<char*>(piece.owner->data()) + (rank == 0 ? at : 0);
           piece.here = {here, here + size};

@@ -2,6 +2,8 @@ find_package(GTest REQUIRED)
 file(GLOB tests CONFIGURE_DEPENDS *_test.cc)
 add_executable(lossd_tests ${tests})
 target_link_libraries(lossd_tests PRIVATE lossd_rpc lossd_client GTest::gmock GTest::gtest_main)
+# The tests' own code takes far longer to optimise than to run.
+target_compile_options(lossd_tests PRIVATE -O0)
 # Beside the CUDA backend, which it loads from there.
 set_target_properties(lossd_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 

@@ -8,9 +8,27 @@ import pytest
 import torch
 
 import lossd
+import skips
 from servers import Server, wait_until
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def pytest_addoption(pluginmanager):
+    pluginmanager.register(skips)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """No workers with a GPU, as some tests fill its memory and others measure what is free."""
+    return 0 if torch.cuda.is_available() else None
+
+
+def pytest_configure(config):
+    # Workers and their servers inherit this. They keep all their OpenMP threads, so that races
+    # still show, but a thread that waits for the others sleeps, and so frees its core.
+    if config.getoption("numprocesses", None):
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @pytest.fixture(autouse=True)
@@ -60,7 +78,7 @@ def client(shared_server, device):
 @pytest.fixture(params=["grpc", "shm", "cuda_ipc"])
 def transport(request, device):
     if request.param == "cuda_ipc" and device == "cpu":
-        pytest.skip("needs a GPU")
+        pytest.skip("CUDA IPC carries no CPU tensors")
     return request.param
 
 

@@ -118,19 +118,44 @@ def test_a_missing_library_is_named_with_its_package(tmp_path):
     assert named == {name for name in needed if name.endswith("-dev")} - {"python3-dev"}
 
 
-def test_an_outside_cmake_project_builds_against_an_installed_copy(tmp_path, shared_server):
-    prefix, build = tmp_path / "prefix", tmp_path / "build"
-    run("cmake", "--install", ROOT / "build", "--prefix", tmp_path / "first")
-    (tmp_path / "first").rename(prefix)
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    """An installed copy, which has since been moved."""
+    folder = tmp_path_factory.mktemp("install")
+    run("cmake", "--install", ROOT / "build", "--prefix", folder / "first")
+    return (folder / "first").rename(folder / "prefix")
+
+
+def build_project(source, build, prefix):
+    run("cmake", "-S", ROOT / source, "-B", build, f"-DCMAKE_PREFIX_PATH={prefix}")
+    run("cmake", "--build", build)
+
+
+def test_the_install_has_every_part_and_only_the_public_headers(prefix):
     assert {path.name for path in prefix.iterdir()} == {"bin", "include", "lib", "share"}
     assert not [path for path in prefix.rglob("*.cmake") if str(ROOT) in path.read_text()]
     assert len(list(prefix.rglob("liblossd_cuda.so"))) == HAS_CUDA_BACKEND
     assert lossd.__version__ in run(prefix / "bin/lossd", "--version")
     assert (prefix / "bin/lossd-load").exists()
+    written = {path.relative_to(prefix) for path in prefix.rglob("*.h") if path.parent.name != "v1"}
+    assert written == {path.relative_to(ROOT) for path in ROOT.glob("include/lossd/*.h")}
 
-    run("cmake", "-S", ROOT / "examples/cpp", "-B", build, f"-DCMAKE_PREFIX_PATH={prefix}")
-    run("cmake", "--build", build)
-    losses = re.findall(r"loss (\S+)", run(build / "fit_head", shared_server("cpu").address))
+
+def test_an_installed_copy_sums_gradients_and_computes_in_process(prefix, tmp_path, shared_server):
+    build_project("tests/install", tmp_path, prefix)
+    output = run(tmp_path / "micro_batches", shared_server("cpu").address)
+
+    weight = torch.tensor([[1, 0], [0, 1], [-1, 0.5]], requires_grad=True)
+    logits = torch.tensor([[1.0, index] for index in range(3)]) @ weight.T
+    torch.nn.functional.cross_entropy(logits, torch.arange(3), reduction="sum").backward()
+    for label in ("server", "engine"):
+        got = [float(word) for word in re.search(f"{label} (.+)", output)[1].split()]
+        assert got == pytest.approx(weight.grad.flatten().tolist(), rel=1e-5)
+
+
+def test_the_cpp_example_builds_against_an_installed_copy(prefix, tmp_path, shared_server):
+    build_project("examples/cpp", tmp_path, prefix)
+    losses = re.findall(r"loss (\S+)", run(tmp_path / "fit_head", shared_server("cpu").address))
 
     weight, want = torch.zeros(3, 2, requires_grad=True), []
     for _ in range(5):
