@@ -135,7 +135,7 @@ def _fused_forward(own: Callable[..., Any], index: int) -> Callable[..., Any]:
         if given.get("labels") is None:  # models compute a loss only if they have these
             kwargs["labels"] = labels
         deferral = Deferral(self)
-        with deferral.active():
+        with deferral.activate():
             output = plain(*args, **kwargs)
         deferral.require_loss()
         return _without_logits(output)

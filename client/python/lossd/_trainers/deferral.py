@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,14 +19,15 @@ from lossd.torch._compiler import uncompiled
 
 
 class Deferral:
-    """While `active`, the head of `model` returns `DeferredLogits`. Counts their losses."""
+    """After `activate`, the head of `model` returns `DeferredLogits`. Counts their losses."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
         self.losses = 0
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
+    @uncompiled
+    def activate(self) -> contextlib.ExitStack:
+        """Takes effect at once, and lasts until the end of a `with` block on the result."""
         linear = head.linear_of(self.model)
         # Accelerate wraps `forward` only to move tensors, which `head.with_weights` does too.
         forward = linear._old_forward if hasattr(linear, "_hf_hook") else linear.forward
@@ -39,8 +40,10 @@ class Deferral:
         # is skipped with its hooks, which gather the weight: they run when the loss is computed.
         unit = head.fsdp2_unit_of(self.model)
         owner, name = (linear, "forward") if unit is None else (unit, "_call_impl")
-        with head.eager(self.model), replaced(owner, name, self._defer):
-            yield
+        undo = contextlib.ExitStack()
+        undo.enter_context(head.eager(self.model))
+        undo.enter_context(replaced(owner, name, self._defer))
+        return undo
 
     @uncompiled
     def _defer(self, input: Tensor) -> DeferredLogits:
@@ -158,7 +161,7 @@ class DryRun(Deferral):
                     stack.enter_context(replaced(module, "_compiled_call_impl", None))
             # In training, a hook such as spectral normalisation's would update its state.
             stack.enter_context(replaced(linear, "training", False))
-            stack.enter_context(self.active())
+            stack.enter_context(self.activate())
             try:
                 return forward(self.model, input_ids=self.ids, return_dict=True, **inputs)
             except Error:

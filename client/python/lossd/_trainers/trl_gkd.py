@@ -80,7 +80,7 @@ def _with_deferred_logits(trainer: Any, compute_loss: Callable[..., Any]) -> Cal
             return compute_loss(model, inputs, True, *args, **kwargs)
         with contextlib.ExitStack() as stack:
             for each in {head.unwrap(model), head.unwrap(trainer.teacher_model)}:
-                stack.enter_context(_OutputDeferral(each).active())
+                stack.enter_context(_OutputDeferral(each).activate())
             stack.enter_context(replaced(trainer, "generalized_jsd_loss", formula))
             return compute_loss(model, inputs, False, *args, **kwargs)
 
