@@ -10,6 +10,7 @@
 #include "server/cli/status.h"
 #include "server/rpc/options.h"
 #include "server/store/checkpoint/load.h"
+#include "server/store/checkpoint/spec.h"
 #include "server/telemetry/logging.h"
 
 namespace lossd {
@@ -58,6 +59,9 @@ void Put(const Target& target, const std::string& spec) {
                    done < bytes ? "\r" : "\n");
       });
   const NamedHead& head = loaded.head;
+  for (const std::string& warning : loaded.warnings) {
+    fmt::print(stderr, "lossd: warning: {}\n", Printable(warning));
+  }
   const RemoteHead put =
       client.PutHead(head.name, {loaded.weight, head.bias, head.logit_scale,
                                  head.softcap == 0 ? std::nullopt : std::optional(head.softcap)});
@@ -81,7 +85,7 @@ void AddHeads(CLI::App& app) {
   list->final_callback([target = AddTarget(*list, "--address")] { List(*target); });
   const auto argument = std::make_shared<std::string>();
   CLI::App* put = heads->add_subcommand("put", "Read a head from a checkpoint here, and send it");
-  put->add_option("head", *argument, "NAME=PATH or NAME=PATH#TENSOR")->required();
+  put->add_option("head", *argument, checkpoint::kHeadSpecSyntax)->required();
   put->final_callback(
       [argument, target = AddTarget(*put, "--address")] { Put(*target, *argument); });
   CLI::App* drop = heads->add_subcommand("drop", "Steps that have begun keep it");

@@ -17,13 +17,27 @@ std::string TextOf(const std::string& flag, const toml::node& node) {
   Refuse("line {}: {}: want text, a number, true or false", node.source().begin.line, flag);
 }
 
+// A head's own table, as the part of --head that follows "NAME=".
+std::string HeadText(const toml::table& head) {
+  const toml::node* path = head.get("path");
+  if (path == nullptr) Refuse("line {}: head: got no path, want one", head.source().begin.line);
+  std::string text = TextOf("path", *path);
+  if (const toml::node* tensor = head.get("tensor")) text += "#" + TextOf("tensor", *tensor);
+  for (const auto& [key, value] : head) {
+    if (key == "path" || key == "tensor") continue;
+    text += fmt::format(",{}={}", key.str(), TextOf(std::string(key.str()), value));
+  }
+  return text;
+}
+
 std::vector<std::string> ValuesOf(const std::string& flag, const toml::node& node) {
   std::vector<std::string> values;
   if (const toml::array* list = node.as_array()) {
     for (const toml::node& item : *list) values.push_back(TextOf(flag, item));
   } else if (node.is_table() && flag == "head") {
-    for (const auto& [name, path] : *node.as_table()) {
-      values.push_back(std::string(name.str()) + "=" + TextOf(flag, path));
+    for (const auto& [name, head] : *node.as_table()) {
+      values.push_back(std::string(name.str()) + "=" +
+                       (head.is_table() ? HeadText(*head.as_table()) : TextOf(flag, head)));
     }
   } else if (node.is_table()) {
     Refuse("line {}: got the table [{}], want the flags' names as plain keys",

@@ -15,7 +15,8 @@ struct Setting {
 };
 
 // Keys may have _ for -. A list gives several values, and the table `[head]` gives NAME=PATH for
-// each of its keys. Refuses anything else, with the line.
+// each of its keys; so does `[head.NAME]`, from `path`, `tensor` and the overrides. Refuses
+// anything else, with the line.
 std::vector<Setting> ParseSettings(std::string_view text);
 
 }  // namespace lossd

@@ -16,6 +16,7 @@
 #include "server/cli/config.h"
 #include "server/cli/host.h"
 #include "server/rpc/server.h"
+#include "server/store/checkpoint/spec.h"
 #include "server/telemetry/logging.h"
 
 namespace lossd {
@@ -58,7 +59,9 @@ void AddFlags(CLI::App& serve, Flags& flags) {
       ->capture_default_str();
   serve.add_option("--device", flags.device, "auto, cpu or cuda:N; a list shards the vocabulary")
       ->capture_default_str();
-  serve.add_option("--head", server.heads, "Load a named head: NAME=PATH or NAME=PATH#TENSOR")
+  serve
+      .add_option("--head", server.heads,
+                  std::string("Load a named head: ") + checkpoint::kHeadSpecSyntax)
       ->allow_extra_args(false);
   AddSize(serve, "--workspace", server.workspace_bytes,
           "Most scratch memory, such as 4GiB [half the GPU; 5GiB on a CPU]");

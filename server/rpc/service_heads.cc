@@ -68,6 +68,9 @@ void Service::LoadHeads(const std::vector<std::string>& specs) {
                    FormatSize(bytes));
     };
     checkpoint::Loaded loaded = checkpoint::Load(spec, mover.backend(), progress, PlaceIn(group_));
+    for (const std::string& warning : loaded.warnings) {
+      spdlog::warn("head {}: {}", name, Printable(warning));
+    }
     admission_.CheckHead(name, loaded.weight);
     Head head = MakeNamedHead(loaded.weight, loaded.head, mover.backend());
     head.source = Printable(loaded.source);

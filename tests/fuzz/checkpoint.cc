@@ -1,5 +1,6 @@
-// A checkpoint folder. The input's lines are a safetensors header, config.json and an index. Its
-// first byte chooses how the file is framed, and which of the others exist.
+// A checkpoint folder. The input's lines are a safetensors header, config.json, an index, and what
+// follows the path in `--head`. The bits of its first byte choose whether the header gets a valid
+// length and data, which of the other files exist, and whether a tensor is named.
 
 #include <unistd.h>
 
@@ -42,7 +43,7 @@ void AcceptOrRefuse(Call call) {
   }
 }
 
-// With as much data as the header's last offset asks for.
+// A safetensors file: the header's length, the header, and as much data as its last offset says.
 std::string Framed(const std::string& header) {
   const uint64_t length = header.size();
   const uint64_t data = std::strtoull(header.c_str() + (header.rfind(',') + 1), nullptr, 10);
@@ -56,7 +57,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   if (size == 0) return 0;
   const auto chosen = [&](int bit) { return (data[0] >> bit & 1) != 0; };
   const std::string rest(data + 1, data + size);
-  std::array<std::string, 3> parts;
+  std::array<std::string, 4> parts;
   std::istringstream lines(rest);
   for (std::string& part : parts) std::getline(lines, part);
   const std::string file = chosen(0) ? Framed(parts[0]) : rest;
@@ -78,11 +79,15 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   folder.Put("config.json", parts[1], chosen(1));
   folder.Put("model.safetensors.index.json", parts[2], chosen(2));
   AcceptOrRefuse([&] {
-    const checkpoint::Loaded loaded =
-        checkpoint::Load("head=" + folder.path.string() + (chosen(3) ? "#wte.weight" : ""),
-                         *OpenBackend({}), [](auto&&...) {});
+    // Without a slash, the overrides cannot name a path outside the folder.
+    std::erase(parts[3], '/');
+    const std::string spec = "head=" + folder.path.string() + (chosen(3) ? "#wte.weight" : "") +
+                             (parts[3].empty() ? "" : "," + parts[3]);
+    const checkpoint::Loaded loaded = checkpoint::Load(spec, *OpenBackend({}), [](auto&&...) {});
     Require(loaded.weight.shape.size() == 2 && loaded.weight.bytes() <= std::ssize(file),
             "the head is not a matrix from the file");
+    Require(!loaded.head.bias || loaded.head.bias->shape == Shape{loaded.weight.shape[0]},
+            "the bias does not have one value for each row");
   });
   return 0;
 }

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 import lossd
 import lossd.torch
 from cases import assert_close
-from servers import Server, run_lossd
+from servers import Server, devices, run_lossd
 
 transformers = pytest.importorskip("transformers")
 
@@ -158,6 +158,150 @@ def test_types_and_a_vision_language_model_s_settings(dtype, put, tmp_path):
 )
 def test_a_contradictory_checkpoint_is_refused(config, weight, message, put, tmp_path):
     assert message in put(checkpoint(tmp_path, config, lm_head__weight=weight))
+
+
+def put_stderr(shared_server, spec):
+    address = shared_server("cpu").address
+    result = run_lossd("heads", "put", f"loaded={spec}", "--address", address)
+    assert result.returncode == 0, result.stderr
+    return result.stderr
+
+
+@pytest.mark.parametrize(
+    ("config", "override"),
+    [
+        ({"model_type": "llama", "logit_scale": 0.5}, "logit_scale=0.5"),
+        ({"model_type": "mpt", "logit_scale": "inv_sqrt_d_model"}, "logit_scale=0.5"),
+        ({"model_type": "new", "mup_width_multiplier": 8}, "logit_scale=0.5"),
+        ({"model_type": "new", "scale_logits": True}, "logit_scale=0.5"),
+        ({"model_type": "new", "llm_config": {"output_multiplier": 2}}, "logit_scale=0.5"),
+        ({"model_type": "llama", "final_logit_softcapping": 30}, "softcap=none"),
+        ({"model_type": "new", "lm_head_softcap": 30}, "softcap=30"),
+        ({"model_type": "new", "unpadded_vocab_size": 2}, "vocab_size=2"),
+    ],
+)
+def test_a_setting_that_is_not_applied_is_refused_until_its_value_is_stated(
+    config, override, put, tmp_path
+):
+    folder = checkpoint(tmp_path, config, lm_head__weight=matrix())
+    error = put(folder)
+    assert f"{list(config.get('llm_config', config))[-1]}: got" in error
+    assert f"NAME=PATH,{override.split('=')[0]}=" in error
+    assert isinstance(put(f"{folder},{override}"), lossd.Head)
+    other = "softcap=1" if override.startswith("logit_scale") else "logit_scale=1"
+    assert put(f"{folder},{other}") == error
+
+
+def test_settings_that_leave_the_logits_alone_are_accepted(put, tmp_path):
+    config = {
+        "model_type": "llama",
+        "vocab_size": 3,
+        "unpadded_vocab_size": 3,
+        "logit_scale": 1.0,
+        "use_mup": False,
+        "final_logit_softcapping": None,
+        "attn_logit_softcapping": 50.0,
+        "output_router_logits": True,
+        "warmup_steps": 100,
+        "vision_config": {"logit_scale": 2.6},
+    }
+    tensors = {"lm_head__weight": matrix(2), "vision__logit_scale": torch.tensor(2.6)}
+    assert value_of(put(checkpoint(tmp_path, config, **tensors))) == 2
+
+
+@pytest.mark.parametrize("weight", ["lm_head.weight", "model.embed_tokens.weight"])
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("lm_head.weight_scale", [3, 1]),
+        ("lm_head.lora_A.weight", [1, 2]),
+        ("lm_head.norm.weight", [2]),
+        ("logit_scale", []),
+        ("token_prior", [3]),
+    ],
+)
+def test_a_tensor_that_is_not_applied_is_refused(weight, name, shape, put, tmp_path):
+    config = {"model_type": "llama", "tie_word_embeddings": True}
+    folder = checkpoint(tmp_path, config, **{weight: matrix(), name: torch.ones(shape)})
+    assert f"'{name}' looks" in put(folder)
+    # A scalar can be stated, and a layer in front of the head left to the caller.
+    assert isinstance(put(f"{folder},logit_scale=2"), lossd.Head) == (shape == [])
+    assert isinstance(put(f"{folder}#{weight}"), lossd.Head) == ("norm" in name)
+
+
+def test_an_unverified_type_is_loaded_with_a_warning(shared_server, tmp_path):
+    new = checkpoint(tmp_path / "new", {"model_type": "brand_new"}, lm_head__weight=matrix())
+    known = checkpoint(tmp_path / "known", {"model_type": "llama"}, lm_head__weight=matrix())
+    bare = checkpoint(tmp_path / "bare", lm_head__weight=matrix())
+    assert "warning: model_type 'brand_new' is not verified" in put_stderr(shared_server, new)
+    assert "warning: no config.json gives a model_type" in put_stderr(shared_server, bare)
+    assert "warning" not in put_stderr(shared_server, known)
+    assert "warning" not in put_stderr(shared_server, f"{new},logit_scale=1,softcap=none")
+    with Server(f"--head=a={new}") as server:
+        assert "head a: model_type 'brand_new' is not verified" in server.log()
+
+
+def test_checkpoints_that_transformers_does_not_write(put, tmp_path):
+    chatglm = {"model_type": "chatglm", "padded_vocab_size": 3, "tie_word_embeddings": False}
+    tensors = {
+        "transformer__embedding__word_embeddings__weight": matrix(1),
+        "transformer__output_layer__weight": matrix(2),
+    }
+    assert value_of(put(checkpoint(tmp_path / "a", chatglm, **tensors))) == 2
+    # T5 v1.1, saved before there was scale_decoder_outputs.
+    t5 = {"model_type": "t5", "d_model": 4, "tie_word_embeddings": False}
+    tensors = {"shared__weight": matrix(1), "lm_head__weight": matrix(2)}
+    assert value_of(put(checkpoint(tmp_path / "b", t5, **tensors))) == 2
+    # A value head is not the language model's.
+    tied = {"model_type": "gemma", "vocab_size": 3}
+    tensors = {"model__embed_tokens__weight": matrix(3), "head__weight": torch.ones(1, 2)}
+    assert value_of(put(checkpoint(tmp_path / "c", tied, **tensors))) == 3
+
+
+def test_overrides_replace_the_checkpoint_s_values_wherever_a_head_is_named(put, device, tmp_path):
+    weight, bias, hidden = torch.randn(9, 4), torch.randn(9), torch.randn(7, 4)
+    config = {"model_type": "gemma2", "vocab_size": 9, "final_logit_softcapping": 30}
+    folder = checkpoint(tmp_path / "lr=1,softcap=2#3", config, a__weight=weight, a__bias=bias)
+    spec = f"{folder}#a.weight,logit_scale=0.5, softcap=2,vocab-size=7"
+    (tmp_path / "line.toml").write_text(f'head = ["teacher={spec}"]')
+    (tmp_path / "table.toml").write_text(
+        f'[head.teacher]\npath = "{folder}"\ntensor = "a.weight"\n'
+        "logit_scale = 0.5\nsoftcap = 2\nvocab_size = 7"
+    )
+    want = (2 * ((hidden @ weight.T + bias)[:, :7] * 0.5 / 2).tanh()).log_softmax(-1).diagonal()
+
+    def check(head, device):
+        assert_close(lossd.torch.logprobs(hidden.to(device), head, torch.arange(7)).logp, want)
+
+    check(put(spec), "cpu")
+    assert put(f"{folder}#a.weight").softcap == 30
+    assert put(f"{folder}#a.weight,softcap=none").softcap is None
+    for flag, ranks in (
+        (f"--head=teacher={spec}", 2),
+        (f"--config={tmp_path}/line.toml", 1),
+        (f"--config={tmp_path}/table.toml", 1),
+    ):
+        server = Server(flag, device=devices(device, ranks))
+        with server, lossd.connect(server.address) as client:
+            check(client.head("teacher"), device)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "message"),
+    [
+        (",scale=2", "vocab_size=N in place of 'scale=2'"),
+        (",logit_scale=0,5", "in place of '5'"),
+        (",logit_scale=1/24", "logit_scale: got '1/24', want a number above 0"),
+        (",logit_scale=inf", "logit_scale: got 'inf'"),
+        (",softcap=-1", "softcap: got '-1', want a number above 0 or none"),
+        (",softcap=1,softcap=2", "got softcap twice"),
+        (",softcap=1#lm_head.weight", "#TENSOR goes before any overrides"),
+        (",vocab_size=2.5", "vocab_size: got '2.5', want a whole number"),
+        (",vocab_size=4", "vocab_size: got 4, want at most the 3 rows"),
+    ],
+)
+def test_a_bad_override_is_refused(suffix, message, put, tmp_path):
+    assert message in put(f"{checkpoint(tmp_path, lm_head__weight=matrix())}{suffix}")
 
 
 def raw(header, data=24):

@@ -1,23 +1,25 @@
 // Reads the head, and nothing else, from a checkpoint.
 #pragma once
 
-#include <functional>
+#include <string>
+#include <vector>
 
 #include "kernels/spread.h"
+#include "server/store/checkpoint/files.h"
 
 namespace lossd::checkpoint {
 
 struct Loaded {
   Tensor weight;
   NamedHead head;
-  std::string source;  // the name of the weight's tensor
+  std::string source = {};                 // the name of the weight's tensor
+  std::vector<std::string> warnings = {};  // for the operator; may quote the checkpoint's text
 };
 
-// `spec` is NAME=PATH or NAME=PATH#TENSOR. PATH is a safetensors file, its index, a checkpoint
-// folder, or a model's folder or snapshot in a hub cache. `progress` is told the tensor's name, and
-// how many of how many bytes have been read.
-using Progress = std::function<void(const std::string& tensor, int64_t done, int64_t bytes)>;
-Loaded Load(const std::string& spec, Backend& backend, const Progress& progress,
+// `text` is as in spec.h. The head gives the model's own logits, or comes with a warning that this
+// is unverified; a checkpoint that is known or suspected to need more than a head holds is refused
+// before any tensor is read. `place` allocates the weight, by default on `backend`.
+Loaded Load(const std::string& text, Backend& backend, const Progress& progress,
             const PlaceHead& place = nullptr);
 
 }  // namespace lossd::checkpoint

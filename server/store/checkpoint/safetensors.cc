@@ -22,7 +22,8 @@ int BitsOf(const std::string& dtype) {
   return bits.contains(dtype) ? bits.at(dtype) : 0;
 }
 
-// The parser would keep the last of two equal keys, and recurse on any depth when it compares.
+// Refuses duplicate tensor names, of which the parser would silently keep the last, and deep
+// nesting, which would overflow the stack when a value is copied or printed.
 json ParseStrictly(const std::string& text) {
   std::set<std::string> names;
   return json::parse(text, [&](int depth, json::parse_event_t event, const json& value) {
@@ -63,7 +64,8 @@ Entry EntryOf(const std::string& name, const json& fields) {
   return entry;
 }
 
-void RequireTiling(const Header& header, int64_t data_bytes) {
+// The format demands that the tensors cover the data exactly, with no overlap and no hole.
+void RequireContiguous(const Header& header, int64_t data_bytes) {
   std::multimap<std::pair<int64_t, int64_t>, std::string> in_order;
   for (const auto& [name, entry] : header) in_order.insert({{entry.offset, entry.bytes}, name});
   int64_t end = 0;
@@ -109,7 +111,7 @@ Header ReadHeader(std::istream& file) {
   } catch (const json::exception& error) {
     Refuse("the header is malformed: {}", error.what());
   }
-  RequireTiling(header, size - start);
+  RequireContiguous(header, size - start);
   for (auto& [name, entry] : header) entry.offset += start;
   return header;
 }
