@@ -108,7 +108,7 @@ grpcurl: .venv/installed
 .venv/build-tools: requirements-dev.txt | system
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint $< nanobind scikit-build-core
-	$(BIN)/pip install --quiet --constraint $< --no-deps nvidia-cutlass
+	$(BIN)/pip install --quiet --constraint $< --no-deps nvidia-cutlass nvidia-nccl-cu13
 	@touch $@
 
 .venv/installed: requirements-dev.txt | .venv/build-tools

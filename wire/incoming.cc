@@ -5,7 +5,7 @@
 namespace lossd::wire {
 namespace {
 
-// Lanes leave about one gap each.
+// Bounds the bookkeeping that a client can cause. Lanes leave about one gap each.
 constexpr size_t kMostGaps = 4096;
 constexpr size_t kMostTensors = 64;
 
@@ -82,25 +82,14 @@ Incoming::Incoming(const Announced& announced, Backend& backend, FindRegion find
   backend.Synchronize();  // The memory's last user must be done before other streams write to it.
 }
 
-void Incoming::Put(const v1::Chunk& chunk, Mover& mover) {
-  std::shared_ptr<const Region> region;
-  const char* shared = nullptr;
-  if (chunk.has_shared()) {
-    if (chunk.has_data() || !find_region_) Refuse("chunk: got `shared`, want `data` alone");
-    region = find_region_(chunk.shared().region());
-    shared = region->At(chunk.shared());
-    transport_ = region->transport();
-  }
-  const uint64_t bytes = region ? chunk.shared().bytes() : chunk.data().size();
-
-  std::unique_lock lock(mutex_);
+uint64_t Incoming::Claim(const v1::Chunk& chunk, uint64_t bytes) {
+  const MutexLock lock(mutex_);
   const auto found = streamed_.find(chunk.tensor());
   if (found == streamed_.end()) {
     Refuse("chunk.tensor: got '{}', want the name of a streamed tensor", chunk.tensor());
   }
   auto& [name, progress] = *found;
-  const Tensor& tensor = tensors_.at(name);
-  const auto size = static_cast<uint64_t>(tensor.bytes());
+  const auto size = static_cast<uint64_t>(tensors_.at(name).bytes());
   const uint64_t offset = chunk.has_offset() ? chunk.offset() : progress.claimed.prefix();
   if (offset > size) Refuse("chunk.offset: got {}, want at most {} for {}", offset, size, name);
   if (bytes > size - offset)
@@ -111,52 +100,66 @@ void Incoming::Put(const v1::Chunk& chunk, Mover& mover) {
   if (!progress.claimed.Add(offset, offset + bytes)) {
     Refuse("{}: got some of the {} bytes at offset {} twice, want each once", name, bytes, offset);
   }
-  lock.unlock();
+  return offset;
+}
 
-  region ? StoreBytes(mover.backend(), tensor, offset, shared, bytes)
-         : mover.Store(tensor, offset, chunk.data());
+void Incoming::Put(const v1::Chunk& chunk, Copier& copier) {
+  std::shared_ptr<const Region> region;
+  const char* shared = nullptr;
+  if (chunk.has_shared()) {
+    if (chunk.has_data() || !find_region_) Refuse("chunk: got `shared`, want `data` alone");
+    region = find_region_(chunk.shared().region());
+    shared = region->At(chunk.shared());
+    transport_ = region->transport();
+  }
+  const uint64_t bytes = region ? chunk.shared().bytes() : chunk.data().size();
 
-  lock.lock();
-  progress.landed.Add(offset, offset + bytes);
+  const uint64_t offset = Claim(chunk, bytes);
+  const Tensor& tensor = tensors_.at(chunk.tensor());
+  region ? StoreBytes(copier.backend(), tensor, offset, shared, bytes)
+         : copier.Store(tensor, offset, chunk.data());
+
+  const MutexLock lock(mutex_);
+  streamed_.at(chunk.tensor()).landed.Add(offset, offset + bytes);
   missing_ -= bytes;
   *landed_ += bytes;
   changed_.notify_all();
 }
 
 void Incoming::Abort(const Error& error) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!failure_) failure_ = error;
   changed_.notify_all();
 }
 
 bool Incoming::aborted() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return failure_.has_value();
 }
 
 bool Incoming::Wait(std::chrono::milliseconds time, const std::function<bool()>& done) const {
-  std::unique_lock lock(mutex_);
-  const auto over = [&] { return failure_ || done(); };
+  const MutexLock lock(mutex_);
+  const auto over = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return failure_ || done(); };
   // A timed wait of 0 would still sleep for a tick.
-  const bool in_time = over() || (time.count() > 0 && changed_.wait_for(lock, time, over));
+  const bool in_time = time.count() > 0 ? changed_.wait_for(mutex_, time, over) : done();
   if (failure_) throw Error(*failure_);
   return in_time;
 }
 
 bool Incoming::WaitFor(const std::string& name, int64_t bytes,
                        std::chrono::milliseconds time) const {
-  return Wait(time, [&] {
+  return Wait(time, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const auto found = streamed_.find(name);
     return found == streamed_.end() || found->second.landed.prefix() >= bytes;
   });
 }
 
 bool Incoming::WaitForAll(std::chrono::milliseconds time) const {
-  return Wait(time, [this] { return missing_ == 0; });
+  return Wait(time, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return missing_ == 0; });
 }
 
 void Incoming::RequireAll() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const auto& [name, progress] : streamed_) {
     if (const int64_t bytes = tensors_.at(name).bytes(); progress.landed.prefix() != bytes) {
       Refuse("{}: got {} bytes, want {}", name, progress.landed.prefix(), bytes);

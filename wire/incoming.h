@@ -4,12 +4,12 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
-#include <mutex>
 #include <set>
 
+#include "base/mutex.h"
 #include "kernels/spread.h"
 #include "lossd/error.h"
-#include "wire/mover.h"
+#include "wire/copier.h"
 #include "wire/region.h"
 #include "wire/tensors.h"
 
@@ -34,29 +34,32 @@ Announced AllOf(const Tensors& tensors);
 // The sum of their sizes. Refuses a malformed announcement.
 int64_t DeclaredBytes(const Announced& announced);
 
-// Thread-safe. Bytes that have landed are ready for any stream.
+// The receiving end of one call's tensors. A chunk's bytes are first claimed, which refuses any
+// that come twice, then copied outside the lock, and then count as landed. Landed bytes are ready
+// for any device stream. The call owns it, and shares it with its lanes. Thread-safe.
 class Incoming {
  public:
   using FindRegion = std::function<std::shared_ptr<const Region>(uint64_t id)>;
   using Counter = std::shared_ptr<std::atomic<int64_t>>;
 
-  // Allocates all tensors, and fills the inline ones. `landed` counts the bytes as they do.
+  // Allocates all tensors, and fills the inline ones. `landed` counts the bytes that have landed.
+  // If `place` is set, it allocates the tensors that are named in `heads`.
   Incoming(const Announced& announced, Backend& backend, FindRegion find_region = nullptr,
            Counter landed = nullptr, const PlaceHead& place = nullptr,
            const std::set<std::string>& heads = {});
 
   const TensorMap& tensors() const { return tensors_; }
   int64_t landed_bytes() const { return *landed_; }
-  // That of the last chunk that came by reference, or "grpc".
+  // The transport of the last chunk that came through a region, or "grpc" if none did.
   const char* transport() const { return transport_; }
 
-  void Put(const v1::Chunk& chunk, Mover& mover);
+  void Put(const v1::Chunk& chunk, Copier& copier);
 
   // Ends all waits, now and later, with this error.
   void Abort(const Error& error);
   bool aborted() const;
 
-  // Whether the tensor's first `bytes` have landed in time. An unknown name's have.
+  // Whether the tensor's first `bytes` land within `time`. True for one that is not streamed.
   bool WaitFor(const std::string& name, int64_t bytes, std::chrono::milliseconds time) const;
   bool WaitForAll(std::chrono::milliseconds time) const;
   // Refuses if a tensor is incomplete.
@@ -68,6 +71,9 @@ class Incoming {
     Ranges landed;
   };
 
+  // Checks a chunk of this many bytes, reserves its range, and returns its offset.
+  uint64_t Claim(const v1::Chunk& chunk, uint64_t bytes);
+  // Calls `done` with mutex_ held.
   bool Wait(std::chrono::milliseconds time, const std::function<bool()>& done) const;
 
   TensorMap tensors_;
@@ -75,11 +81,11 @@ class Incoming {
   const Counter landed_;
   std::atomic<const char*> transport_ = "grpc";
 
-  mutable std::mutex mutex_;
-  mutable std::condition_variable changed_;
-  std::map<std::string, Progress> streamed_;  // guarded by mutex_
-  int64_t missing_ = 0;                       // guarded by mutex_
-  std::optional<Error> failure_;              // guarded by mutex_
+  mutable Mutex mutex_;
+  mutable std::condition_variable_any changed_;
+  std::map<std::string, Progress> streamed_ ABSL_GUARDED_BY(mutex_);
+  int64_t missing_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::optional<Error> failure_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace lossd::wire

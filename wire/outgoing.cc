@@ -5,13 +5,14 @@
 namespace lossd::wire {
 namespace {
 
-// The two sides' copies through host memory overlap piece by piece. On one GPU they cannot.
+// A host region is filled in pieces, so that the receiver copies one out while the sender copies
+// the next in. Two processes on one GPU take turns anyway, so there each tensor is one piece.
 constexpr int64_t kSharedPieceBytes = 16 << 20;
 
 }  // namespace
 
 void Outgoing::Add(const std::string& name, const Tensor& tensor, Backend& backend,
-                   v1::Tensor& message, bool stream, int turn) {
+                   v1::Tensor& message, bool stream, int order) {
   if (!stream && tensor.bytes() <= kInlineBytes) {
     SetInline(tensor, backend, message);
     inline_bytes_ += tensor.bytes();
@@ -19,7 +20,7 @@ void Outgoing::Add(const std::string& name, const Tensor& tensor, Backend& backe
   }
   SetLayout(tensor, message);
   message.set_streamed(true);
-  sources_[name] = {tensor, turn, region_bytes_};
+  sources_[name] = {tensor, order, region_bytes_};
   streamed_bytes_ += tensor.bytes();
   region_bytes_ += RoomFor(tensor.bytes());
 }
@@ -43,19 +44,17 @@ void Outgoing::Begin(std::shared_ptr<const Region> region) {
       pieces_.push_back({&source, offset, std::min(most, bytes - offset)});
     }
   }
-  const auto order = [](const Piece& piece) {
+  const auto position = [](const Piece& piece) {
     const Source& source = piece.source->second;
-    return std::pair(source.turn, static_cast<double>(piece.offset) / source.tensor.bytes());
+    return std::pair(source.order, static_cast<double>(piece.offset) / source.tensor.bytes());
   };
   std::stable_sort(pieces_.begin(), pieces_.end(),
-                   [&](const Piece& a, const Piece& b) { return order(a) < order(b); });
+                   [&](const Piece& a, const Piece& b) { return position(a) < position(b); });
 }
 
 void Outgoing::Release(const std::string& name, int64_t bytes) {
-  const std::lock_guard lock(mutex_);
-  if (const auto found = sources_.find(name); found != sources_.end()) {
-    found->second.released = bytes;
-  }
+  const MutexLock lock(mutex_);
+  released_[name] = bytes;
   changed_.notify_all();
 }
 
@@ -63,15 +62,21 @@ void Outgoing::ReleaseAll() {
   for (const auto& [name, source] : sources_) Release(name, source.tensor.bytes());
 }
 
-bool Outgoing::Next(Mover& mover, v1::Chunk& chunk) {
-  std::unique_lock lock(mutex_);
-  if (taken_ == pieces_.size()) return false;
-  const Piece piece = pieces_[taken_++];
-  const Source& source = piece.source->second;
-  changed_.wait(lock, [&] { return failure_ || source.released >= piece.offset + piece.bytes; });
-  if (failure_) return false;
-  lock.unlock();
+const Outgoing::Piece* Outgoing::TakePiece() {
+  const MutexLock lock(mutex_);
+  if (taken_ == pieces_.size()) return nullptr;
+  const Piece& piece = pieces_[taken_++];
+  while (!failure_ && released_[piece.source->first] < piece.offset + piece.bytes) {
+    changed_.wait(mutex_);
+  }
+  return failure_ ? nullptr : &piece;
+}
 
+bool Outgoing::Next(Copier& copier, v1::Chunk& chunk) {
+  const Piece* taken = TakePiece();
+  if (taken == nullptr) return false;
+  const Piece& piece = *taken;
+  const Source& source = piece.source->second;
   chunk.set_tensor(piece.source->first);
   chunk.set_offset(piece.offset);
   if (region_) {
@@ -79,31 +84,33 @@ bool Outgoing::Next(Mover& mover, v1::Chunk& chunk) {
     shared.set_region(region_->id);
     shared.set_offset(source.region_offset + piece.offset);
     shared.set_bytes(piece.bytes);
-    // It may have been staged or computed there.
+    // No copy is needed if the tensor was staged or computed in the region.
     if (source.tensor.data != region_->data() + source.region_offset) {
-      LoadBytes(mover.backend(), source.tensor, piece.offset, region_->At(shared), piece.bytes);
+      LoadBytes(copier.backend(), source.tensor, piece.offset, region_->At(shared), piece.bytes);
     }
   } else {
-    mover.Load(source.tensor, piece.offset, piece.bytes, *chunk.mutable_data());
+    copier.Load(source.tensor, piece.offset, piece.bytes, *chunk.mutable_data());
   }
   return true;
 }
 
 void Outgoing::Sent() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (++sent_ == pieces_.size()) changed_.notify_all();
 }
 
 bool Outgoing::WaitUntilSent(std::chrono::milliseconds time) {
-  std::unique_lock lock(mutex_);
-  changed_.wait_for(lock, time, [this] { return failure_ || sent_ == pieces_.size(); });
+  const MutexLock lock(mutex_);
+  changed_.wait_for(mutex_, time, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return failure_ || sent_ == pieces_.size();
+  });
   if (sent_ == pieces_.size()) return true;
   if (failure_) throw Error(*failure_);
   return false;
 }
 
 void Outgoing::Abort(const Error& error) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!failure_) failure_ = error;
   changed_.notify_all();
 }

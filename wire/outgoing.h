@@ -3,22 +3,25 @@
 
 #include <chrono>
 #include <condition_variable>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "lossd/error.h"
-#include "wire/mover.h"
+#include "wire/copier.h"
 #include "wire/region.h"
 #include "wire/tensors.h"
 
 namespace lossd::wire {
 
-// One thread adds the tensors and calls Begin. From then on it is thread-safe.
+// The sending end of one call's tensors. First one thread calls Add for each and then Begin, which
+// cuts them into chunks. From then on it is thread-safe: a chunk is released once its bytes are
+// final, taken by Next, and at last reported as Sent. The call owns it, and shares it with its
+// lanes.
 class Outgoing {
  public:
-  // Puts a small tensor into the message, unless `stream`, and announces a large one. Lower turns
-  // are sent first, and tensors of one turn side by side.
+  // Puts a small tensor into the message, unless `stream`, and announces a large one. Tensors are
+  // sent in rising `order`, and those of equal order interleaved.
   void Add(const std::string& name, const Tensor& tensor, Backend& backend, v1::Tensor& message,
-           bool stream = false, int turn = 0);
+           bool stream = false, int order = 0);
 
   int64_t bytes() const { return inline_bytes_ + streamed_bytes_; }
   int64_t streamed_bytes() const { return streamed_bytes_; }
@@ -32,12 +35,12 @@ class Outgoing {
   // Chunks are references into `region` if there is one, else data.
   void Begin(std::shared_ptr<const Region> region = nullptr);
 
-  // No chunk is read before it has been released, after which any stream must be able to read it.
+  // Says that a tensor's first `bytes` are final, and can be read on any device stream.
   void Release(const std::string& name, int64_t bytes);
   void ReleaseAll();
 
   // Makes the next chunk, once it is released. False if none is left, or after Abort.
-  bool Next(Mover& mover, v1::Chunk& chunk);
+  bool Next(Copier& copier, v1::Chunk& chunk);
   // Says that a chunk from Next has been written.
   void Sent();
   // Whether all were sent in time. Throws the error of Abort.
@@ -47,15 +50,17 @@ class Outgoing {
  private:
   struct Source {
     Tensor tensor;
-    int turn;
+    int order;
     int64_t region_offset;
-    int64_t released = 0;  // guarded by mutex_
   };
   struct Piece {
     const std::pair<const std::string, Source>* source;
     int64_t offset;
     int64_t bytes;
   };
+
+  // Waits until the next piece is released. Null if none is left, or after Abort.
+  const Piece* TakePiece();
 
   std::map<std::string, Source> sources_;
   std::vector<Piece> pieces_;
@@ -64,11 +69,12 @@ class Outgoing {
   int64_t streamed_bytes_ = 0;
   int64_t region_bytes_ = 0;
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  size_t taken_ = 0;              // guarded by mutex_
-  size_t sent_ = 0;               // guarded by mutex_
-  std::optional<Error> failure_;  // guarded by mutex_
+  Mutex mutex_;
+  std::condition_variable_any changed_;
+  std::map<std::string, int64_t> released_ ABSL_GUARDED_BY(mutex_);  // bytes, by tensor
+  size_t taken_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t sent_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::optional<Error> failure_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace lossd::wire

@@ -73,7 +73,7 @@ int WithAddress(int (*call)(int, const sockaddr*, socklen_t), const Descriptor& 
               offsetof(sockaddr_un, sun_path) + address.size());
 }
 
-// One byte and one descriptor.
+// The SCM_RIGHTS message: one byte of data, and one descriptor.
 struct Envelope {
   char byte = 0;
   iovec part{&byte, 1};

@@ -25,6 +25,7 @@ class Descriptor {
   int number_ = -1;
 };
 
+// One side's mapping of the memory that a Share call made. Chunks name it by `id`.
 struct Region {
   uint64_t id = 0;
   int64_t bytes = 0;
@@ -44,10 +45,12 @@ Descriptor NewSharedFile(int64_t bytes);
 // Maps the file, pinned for the backend's device where that is allowed.
 Buffer MapSharedFile(const Descriptor& file, int64_t bytes, Backend& backend);
 
-// Passes a descriptor to the one process that shows the proof.
+// Passes a file descriptor over a Unix socket of its own, to the first process that sends the proof
+// from the Share reply. The server makes one and calls Give; the client calls Take.
 class Handover {
  public:
-  // Listens in `folder`, for clients that share only that with the server, or else abstractly.
+  // Listens in `folder`, as a client in another container may share only that folder with the
+  // server. If that is empty or fails, it listens in the abstract namespace.
   explicit Handover(const std::string& folder);
   Handover(const Handover&) = delete;
   Handover& operator=(const Handover&) = delete;

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "base/fail.h"
+#include "engine/losses/roles.h"
 #include "kernels/arrays.h"
 
 namespace lossd::load {
@@ -114,6 +115,7 @@ Batch::Batch(const Workload& workload, const Settings& settings,
   given_.reference_logp = by_position(DType::kF32, &Token::reference_logp);
   given_.advantages = by_sequence(DType::kF32, &Token::advantage);
   given_.chosen = by_sequence(DType::kBool, [](const Token& at) { return at.sequence % 2 == 0; });
+  weight_input_ = RolesOf(loss_.request(given_).loss).model.weight;
 
   // As a loss scale would, this keeps fp16 gradients in range.
   const double scale = std::min<int64_t>(tokens_, 4096);
@@ -138,7 +140,7 @@ std::optional<std::string> Batch::Fault(const TensorMap& outputs, const TensorMa
                                         Backend& backend) const {
   Reply reply{outputs, nullptr, nullptr};
   for (const auto& [name, tensor] : gradients) {
-    (name.ends_with("weight") ? reply.weight_gradient : reply.hidden_gradient) = &tensor;
+    (name == weight_input_ ? reply.weight_gradient : reply.hidden_gradient) = &tensor;
   }
   if ((wanted_ != Wanted::kNone && reply.hidden_gradient == nullptr) ||
       (wanted_ == Wanted::kAll && loss_.has_head() && reply.weight_gradient == nullptr)) {

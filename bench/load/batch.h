@@ -27,6 +27,7 @@ class Batch {
   Wanted wanted_;
   int64_t tokens_;
   Given given_;
+  std::string weight_input_;  // empty if the loss has no head
   TensorMap upstream_;
   std::vector<Expected> expected_;
 };

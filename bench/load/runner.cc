@@ -6,6 +6,8 @@
 #include <future>
 #include <thread>
 
+#include "base/mutex.h"
+
 namespace lossd::load {
 namespace {
 
@@ -44,17 +46,17 @@ class Arrivals {
 
  private:
   std::optional<Clock::time_point> Draw() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (next_ < end_) next_ = After(next_, std::exponential_distribution(*rate_)(random_));
     return next_ < end_ ? std::optional(next_) : std::nullopt;
   }
 
   const std::optional<double> rate_;
-  std::mutex mutex_;
-  Clock::time_point next_;
+  Mutex mutex_;
+  Clock::time_point next_ ABSL_GUARDED_BY(mutex_);
   const Clock::time_point end_;
   const Clock::time_point give_up_;
-  std::mt19937_64 random_;
+  std::mt19937_64 random_ ABSL_GUARDED_BY(mutex_);
 };
 
 // One line on standard error, which a terminal sees redrawn.
@@ -128,7 +130,11 @@ Measurement Runner::Phase(const Point& point, std::vector<Caller>& callers, bool
   const Clock::time_point start = Clock::now();
   Arrivals arrivals(warmup ? std::nullopt : point.rate, start, seconds, settings_.seed);
 
-  std::mutex mutex;
+  struct {
+    Mutex mutex;
+    std::vector<Sample> samples ABSL_GUARDED_BY(mutex);
+    double last_end ABSL_GUARDED_BY(mutex) = 0;
+  } replies;
   const auto call = [&](Caller& caller) {
     // Without a rate, every client sends at least one request.
     auto planned = point.rate && !warmup ? arrivals.Next() : Clock::now();
@@ -137,9 +143,9 @@ Measurement Runner::Phase(const Point& point, std::vector<Caller>& callers, bool
       progress.Count(sample);
       const double end =
           SecondsBetween(start, sample.code ? Clock::now() : *planned) + sample.seconds;
-      const std::lock_guard lock(mutex);
-      measured.seconds = std::max(measured.seconds, end);
-      measured.samples.push_back(std::move(sample));
+      const MutexLock lock(replies.mutex);
+      replies.last_end = std::max(replies.last_end, end);
+      replies.samples.push_back(std::move(sample));
     }
   };
   std::atomic<bool> done = false;
@@ -168,6 +174,9 @@ Measurement Runner::Phase(const Point& point, std::vector<Caller>& callers, bool
   done = true;
   if (swapping.valid()) swapping.get();
   for (std::future<void>& each : calling) each.get();
+  const MutexLock lock(replies.mutex);
+  measured.samples = std::move(replies.samples);
+  measured.seconds = replies.last_end;
 
   if (point.rate && !warmup && !stop_) {
     measured.seconds = std::max(measured.seconds, seconds);

@@ -12,21 +12,21 @@ namespace {
 constexpr Seconds kReportTime(2);
 
 template <class Response, class Start, class Request>
-Response AskAgainAndAgain(Session& session, Start start, const Request& request,
-                          const Context& context, std::string* answered_by = nullptr) {
-  const Patience patience = session.PatienceFor(context);
+Response CallUnaryWithRetries(Session& session, Start start, const Request& request,
+                              const Context& context, std::string* answered_by = nullptr) {
+  const Deadline deadline = session.DeadlineFor(context);
   Response response;
-  session.Retrying(patience, [&](const auto& connection) {
-    response = Ask<Response>(connection->channel(), start, request, patience);
+  session.WithRetries(deadline, [&](const auto& connection) {
+    response = CallUnary<Response>(connection->channel(), start, request, deadline);
     if (answered_by != nullptr) *answered_by = connection->address();
   });
   return response;
 }
 
 // Runs `work` with a short-lived client of each replica but `own`. Returns those that are away.
-std::vector<std::string> OnTheOthers(Session& session, const std::string& own,
-                                     const Context& context,
-                                     const std::function<void(Client&)>& work) {
+std::vector<std::string> OnOtherReplicas(Session& session, const std::string& own,
+                                         const Context& context,
+                                         const std::function<void(Client&)>& work) {
   ClientOptions options = session.options();
   options.reconnect_seconds = 0;
   if (options.transport != Transport::kGrpc) options.transport = Transport::kAuto;
@@ -84,16 +84,16 @@ RemoteHead Client::PutHead(const std::string& name, const HeadParts& parts,
   if (parts.weight.head) Refuse("weight: got head '{}', want a tensor", parts.weight.head->name);
   OnBackend({{"weight", parts.weight}}, "weight", *backend);
   if (parts.bias) OnBackend({{"bias", *parts.bias}}, "bias", *backend);
-  const Patience patience = session_->PatienceFor(context);
+  const Deadline deadline = session_->DeadlineFor(context);
   v1::Head info;
   std::string own;
-  session_->Retrying(patience, [&](const auto& connection) {
-    info = PutNamedHead(*session_, *connection, name, parts, *backend, patience);
+  session_->WithRetries(deadline, [&](const auto& connection) {
+    info = PutNamedHead(*session_, *connection, name, parts, *backend, deadline);
     own = connection->address();
   });
   session_->replicas().NoteHead(own, name, info.id());
   RemoteHead head(info);
-  head.missed = OnTheOthers(*session_, own, context, [&](Client& other) {
+  head.missed = OnOtherReplicas(*session_, own, context, [&](Client& other) {
     // Every rank of a job may be putting the same head.
     const auto is_same = [&](const RemoteHead& held) {
       return held.info.name() == name && held.info.id() == info.id();
@@ -106,7 +106,7 @@ RemoteHead Client::PutHead(const std::string& name, const HeadParts& parts,
 
 std::vector<RemoteHead> Client::ListHeads(const Context& context) {
   std::string own;
-  const auto response = AskAgainAndAgain<v1::ListHeadsResponse>(
+  const auto response = CallUnaryWithRetries<v1::ListHeadsResponse>(
       *session_, &Stub::AsyncListHeads, v1::ListHeadsRequest(), context, &own);
   for (const v1::Head& head : response.heads()) {
     session_->replicas().NoteListed(own, head.name(), head.id());
@@ -128,7 +128,7 @@ void Client::DropHead(const std::string& name, const Context& context) {
   v1::DropHeadRequest request;
   request.set_name(name);
   bool dropped = false;
-  OnTheOthers(*session_, replica(), context, [&](Client& other) {
+  OnOtherReplicas(*session_, replica(), context, [&](Client& other) {
     try {
       other.DropHead(name, context);
       dropped = true;
@@ -137,7 +137,7 @@ void Client::DropHead(const std::string& name, const Context& context) {
     }
   });
   try {
-    AskAgainAndAgain<v1::DropHeadResponse>(*session_, &Stub::AsyncDropHead, request, context);
+    CallUnaryWithRetries<v1::DropHeadResponse>(*session_, &Stub::AsyncDropHead, request, context);
   } catch (const Error& error) {
     if (!dropped || error.code() != Code::kNotFound) throw;
   }
@@ -149,13 +149,13 @@ void Client::Report(const v1::Training& training, const Context& context) {
   *request.mutable_training() = training;
   const std::shared_ptr<Connection> connection = session_->connection();
   if (!connection) Fail(Code::kUnavailable, "the server is away");
-  Ask<v1::ReportTrainingResponse>(connection->channel(), &Stub::AsyncReportTraining, request,
-                                  {kReportTime, context});
+  CallUnary<v1::ReportTrainingResponse>(connection->channel(), &Stub::AsyncReportTraining, request,
+                                        {kReportTime, context});
 }
 
 v1::StatusResponse Client::Status(const Context& context) {
-  return AskAgainAndAgain<v1::StatusResponse>(*session_, &Stub::AsyncGetStatus, v1::StatusRequest(),
-                                              context);
+  return CallUnaryWithRetries<v1::StatusResponse>(*session_, &Stub::AsyncGetStatus,
+                                                  v1::StatusRequest(), context);
 }
 
 std::string Client::replica() const {
@@ -164,11 +164,11 @@ std::string Client::replica() const {
 }
 
 Transport Client::transport(const Context& context) {
-  const Patience patience = session_->PatienceFor(context);
+  const Deadline deadline = session_->DeadlineFor(context);
   Transport transport = Transport::kGrpc;
-  session_->Retrying(patience, [&](const auto& connection) {
+  session_->WithRetries(deadline, [&](const auto& connection) {
     transport = connection->regions().TransportFor(session_->MovingDevice(context.placement.device),
-                                                   patience);
+                                                   deadline);
   });
   return transport;
 }
@@ -176,8 +176,8 @@ Transport Client::transport(const Context& context) {
 Traffic Client::traffic() const { return {session_->sent, session_->received}; }
 
 v1::StatusResponse Client::StatusOf(const std::string& address, const ClientOptions& options) {
-  return Ask<v1::StatusResponse>(Channel(address, options), &Stub::AsyncGetStatus,
-                                 v1::StatusRequest(), {Seconds(options.connect_seconds), {}});
+  return CallUnary<v1::StatusResponse>(Channel(address, options), &Stub::AsyncGetStatus,
+                                       v1::StatusRequest(), {Seconds(options.connect_seconds), {}});
 }
 
 }  // namespace lossd

@@ -9,47 +9,47 @@ constexpr size_t kMostCached = 16;
 
 std::shared_ptr<Connection> Connection::Open(const std::string& address,
                                              const ClientOptions& options,
-                                             const Patience& patience) {
-  return {new Connection(address, options, patience), [](Connection* connection) {
+                                             const Deadline& deadline) {
+  return {new Connection(address, options, deadline), [](Connection* connection) {
             if (!Forked()) delete connection;
           }};
 }
 
 Connection::Connection(const std::string& address, const ClientOptions& options,
-                       const Patience& patience)
+                       const Deadline& deadline)
     : options_(options),
       channel_(address, options),
       lanes_(options.connections),
-      lease_(channel_, &Stub::PrepareAsyncLease, patience),
+      lease_(channel_, &Stub::PrepareAsyncLease, deadline),
       regions_(channel_, lease_id_, options.transport) {
   v1::LeaseResponse response;
-  if (!lease_.Write({}) || !lease_.Read(response)) lease_.Broken();
+  if (!lease_.Write({}) || !lease_.Read(response)) lease_.FailIncomplete();
   lease_id_ = response.lease();
-  lease_.set_patience({Seconds(0), {}});  // The caller's context does not outlive this call.
+  lease_.set_deadline({Seconds(0), {}});  // The caller's context does not outlive this call.
 }
 
 const Channel& Connection::Lane(int index) {
   if (index == 0) return channel_;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return other_channels_.try_emplace(index, channel_.address, options_).first->second;
 }
 
 void Connection::ReleaseStep(uint64_t id) noexcept {
-  Tell(&v1::LeaseRequest::set_release_step, id);
+  SendRelease(&v1::LeaseRequest::set_release_step, id);
 }
 
 void Connection::ReleaseAccumulator(uint64_t id) noexcept {
-  Tell(&v1::LeaseRequest::set_release_accumulator, id);
+  SendRelease(&v1::LeaseRequest::set_release_accumulator, id);
 }
 
-void Connection::Tell(void (v1::LeaseRequest::*set)(uint64_t), uint64_t id) noexcept {
+void Connection::SendRelease(void (v1::LeaseRequest::*set)(uint64_t), uint64_t id) noexcept {
   if (Forked()) return;
-  const std::lock_guard lock(lease_mutex_);
+  const MutexLock lock(lease_mutex_);
   if (!std::exchange(lease_open_, false)) return;
   try {
     v1::LeaseRequest request;
     (request.*set)(id);
-    lease_.set_patience({Seconds(5), {}});
+    lease_.set_deadline({Seconds(5), {}});
     lease_open_ = lease_.Write(request);
   } catch (const std::exception&) {
     // The write was cancelled, which ends the lease.
@@ -57,19 +57,19 @@ void Connection::Tell(void (v1::LeaseRequest::*set)(uint64_t), uint64_t id) noex
 }
 
 bool Connection::Cached(const std::string& id) const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return cached_.contains(id);
 }
 
 void Connection::NoteCached(const std::string& id, const std::string& replaced) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (cached_.size() >= kMostCached) cached_.clear();
   cached_.erase(replaced);
   cached_.insert(id);
 }
 
 void Connection::ForgetCached() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   cached_.clear();
 }
 

@@ -2,19 +2,20 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 #include <set>
 
+#include "base/mutex.h"
 #include "client/cpp/regions.h"
 
 namespace lossd {
 
-// Never reconnects: after a failure the client makes a new one. Thread-safe.
+// Lives as long as its lease, and never reconnects: after a failure the Session makes a new one.
+// The Session shares it with the steps and sums that are held under the lease. Thread-safe.
 class Connection {
  public:
   // The result is safe to drop in a forked child.
   static std::shared_ptr<Connection> Open(const std::string& address, const ClientOptions& options,
-                                          const Patience& patience);
+                                          const Deadline& deadline);
 
   const Channel& channel() const { return channel_; }
   const std::string& address() const { return channel_.address; }
@@ -25,23 +26,23 @@ class Connection {
   int lanes() const { return lanes_; }
   const Channel& Lane(int index);
   // For a load balancer that sends each connection to another server.
-  void GiveUpLanes() { lanes_ = 1; }
+  void DisableLanes() { lanes_ = 1; }
 
   // For a step or an accumulator.
   uint64_t NewId() { return ++last_id_; }
-  // A failure means that the lease is gone, and all that hung on it.
+  // These cannot fail: if the message cannot be sent, the lease ends, which frees everything.
   void ReleaseStep(uint64_t id) noexcept;
   void ReleaseAccumulator(uint64_t id) noexcept;
 
-  // The weights that the server probably still has, which are named without asking first.
+  // Whether the server probably still has a weight, so that a call can name it without a PutHead.
   bool Cached(const std::string& id) const;
   void NoteCached(const std::string& id, const std::string& replaced);
   void ForgetCached();
 
  private:
-  Connection(const std::string& address, const ClientOptions& options, const Patience& patience);
+  Connection(const std::string& address, const ClientOptions& options, const Deadline& deadline);
 
-  void Tell(void (v1::LeaseRequest::*set)(uint64_t), uint64_t id) noexcept;
+  void SendRelease(void (v1::LeaseRequest::*set)(uint64_t), uint64_t id) noexcept;
 
   const ClientOptions options_;
   const Channel channel_;
@@ -49,13 +50,13 @@ class Connection {
   std::atomic<uint64_t> last_id_ = 0;
   std::string lease_id_;
 
-  std::mutex lease_mutex_;
-  Stream<v1::LeaseRequest, v1::LeaseResponse> lease_;  // guarded by lease_mutex_
-  bool lease_open_ = true;                             // guarded by lease_mutex_
+  Mutex lease_mutex_;
+  Stream<v1::LeaseRequest, v1::LeaseResponse> lease_ ABSL_GUARDED_BY(lease_mutex_);
+  bool lease_open_ ABSL_GUARDED_BY(lease_mutex_) = true;
 
-  mutable std::mutex mutex_;
-  std::map<int, Channel> other_channels_;  // guarded by mutex_
-  std::set<std::string> cached_;           // guarded by mutex_
+  mutable Mutex mutex_;
+  std::map<int, Channel> other_channels_ ABSL_GUARDED_BY(mutex_);
+  std::set<std::string> cached_ ABSL_GUARDED_BY(mutex_);
   Regions regions_;
 };
 

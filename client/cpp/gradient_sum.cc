@@ -39,7 +39,7 @@ Gradients GradientSum::Run(Step& step, const std::string& input, std::optional<D
     Refuse("input: got '{}', want a weight of a step on a server", input);
   }
   if (lost_) refuse_lost("an earlier call failed");
-  const auto order = [&](const std::shared_ptr<Connection>& connection) {
+  const auto accumulation_for = [&](const std::shared_ptr<Connection>& connection) {
     if (terms_ == 0) {
       Release();  // An earlier attempt may have got through.
       connection_ = connection;
@@ -56,7 +56,7 @@ Gradients GradientSum::Run(Step& step, const std::string& input, std::optional<D
     return accumulation;
   };
   try {
-    Gradients gradients = remote->Backward(inputs, upstream, context, order);
+    Gradients gradients = remote->Backward(inputs, upstream, context, accumulation_for);
     terms_ = collect ? 0 : terms_ + 1;
     if (collect) connection_ = nullptr;
     return gradients;

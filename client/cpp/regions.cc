@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "wire/mover.h"
+#include "wire/copier.h"
 
 namespace lossd {
 namespace {
@@ -14,30 +14,30 @@ int64_t SizeFor(int64_t bytes) {
   return RoundUp(bytes, std::max<int64_t>(kSmallest, std::bit_floor<uint64_t>(bytes) / 8));
 }
 
-// As against an error that any call would get.
-bool IsAboutTheTransport(const Error& error) {
+// Whether another transport might work where this one failed.
+bool IsTransportFailure(const Error& error) {
   return error.code() == Code::kFailedPrecondition || error.code() == Code::kPermissionDenied ||
          error.code() == Code::kResourceExhausted || error.code() == Code::kInternal;
 }
 
 Buffer Open(const v1::ShareResponse& response, bool on_host, Device device, int64_t bytes) {
-  wire::Mover mover(device);
+  wire::Copier copier(device);
   Buffer memory =
       on_host ? wire::MapSharedFile(wire::Handover::Take(response.handle(), response.proof()),
-                                    bytes, mover.backend())
-              : mover.backend().Import(response.handle());
+                                    bytes, copier.backend())
+              : copier.backend().Import(response.handle());
   std::string start(response.proof().size(), '\0');
-  mover.backend().Copy(start.data(), memory->data(), std::ssize(start));
-  mover.backend().Synchronize();
+  copier.backend().Copy(start.data(), memory->data(), std::ssize(start));
+  copier.backend().Synchronize();
   if (start != response.proof()) {
     Fail(Code::kFailedPrecondition, "the memory that was opened is not the server's");
   }
   return memory;
 }
 
-// Throws what any call under the lease would. A lane without a transfer does nothing else.
-void RequireLease(const Channel& channel, const std::string& lease, const Patience& patience) {
-  Stream<v1::LaneRequest, v1::LaneResponse> lane(channel, &Stub::PrepareAsyncLane, patience);
+// Throws if the server or the lease is gone. A Lane call without a transfer checks just that.
+void RequireLease(const Channel& channel, const std::string& lease, const Deadline& deadline) {
+  Stream<v1::LaneRequest, v1::LaneResponse> lane(channel, &Stub::PrepareAsyncLane, deadline);
   v1::LaneRequest request;
   request.mutable_begin()->set_lease(lease);
   lane.Write(request);
@@ -47,26 +47,26 @@ void RequireLease(const Channel& channel, const std::string& lease, const Patien
 }  // namespace
 
 std::unique_ptr<Mapping> Regions::Map(Transport transport, Device device, int64_t bytes,
-                                      const Patience& patience) const {
+                                      const Deadline& deadline) const {
   const bool on_host = transport == Transport::kShm;
   auto mapping = std::make_unique<Mapping>(Mapping{device, nullptr, nullptr});
   mapping->stream = std::make_unique<Stream<v1::ShareRequest, v1::ShareResponse>>(
-      channel_, &Stub::PrepareAsyncShare, patience);
+      channel_, &Stub::PrepareAsyncShare, deadline);
   v1::ShareRequest request;
   request.set_lease(lease_);
   request.set_kind(on_host ? v1::ShareRequest::SHM : v1::ShareRequest::CUDA_IPC);
   request.set_bytes(bytes);
   v1::ShareResponse response;
   if (!mapping->stream->Write(request) || !mapping->stream->Read(response))
-    mapping->stream->Broken();
-  mapping->stream->set_patience({Seconds(0), {}});  // The caller's context ends with its call.
+    mapping->stream->FailIncomplete();
+  mapping->stream->set_deadline({Seconds(0), {}});  // The caller's context ends with its call.
 
   Buffer memory;
   try {
     memory = Open(response, on_host, device, bytes);
   } catch (const Error&) {
-    RequireLease(channel_, lease_,
-                 patience);  // A server that went away is no fault of the transport.
+    // A server that went away is no fault of the transport.
+    RequireLease(channel_, lease_, deadline);
     throw;
   }
   mapping->region = std::make_shared<wire::Region>(
@@ -74,38 +74,38 @@ std::unique_ptr<Mapping> Regions::Map(Transport transport, Device device, int64_
   return mapping;
 }
 
-Transport Regions::TransportFor(Device device, const Patience& patience) {
-  if (const std::lock_guard lock(mutex_); transports_.contains(device)) return transports_[device];
+Transport Regions::TransportFor(Device device, const Deadline& deadline) {
+  if (const MutexLock lock(mutex_); transports_.contains(device)) return transports_[device];
   Transport found = Transport::kGrpc;
   for (const Transport transport : {Transport::kCudaIpc, Transport::kShm}) {
-    const bool hopeless = transport == Transport::kCudaIpc && device.is_cpu();
-    if (wanted_ != transport && (wanted_ != Transport::kAuto || hopeless)) continue;
+    const bool no_gpu = transport == Transport::kCudaIpc && device.is_cpu();
+    if (wanted_ != transport && (wanted_ != Transport::kAuto || no_gpu)) continue;
     try {
-      if (hopeless) Fail(Code::kFailedPrecondition, "the client has no GPU");
-      Return(Map(transport, device, kSmallest, patience));
+      if (no_gpu) Fail(Code::kFailedPrecondition, "the client has no GPU");
+      Return(Map(transport, device, kSmallest, deadline));
       found = transport;
       break;
     } catch (const Error& error) {
       if (error.reason() == Reason::kLeaseNotFound) {
         Fail(Code::kUnavailable, "the connection to lossd at {} was lost", channel_.address);
       }
-      if (!IsAboutTheTransport(error)) throw;
+      if (!IsTransportFailure(error)) throw;
       if (wanted_ == Transport::kAuto) continue;
       if (error.overloaded()) throw;
       Fail(Code::kFailedPrecondition, Reason::kTransportUnusable,
            "transport: {} cannot work: {}; grpc works anywhere", NameOf(transport), error.what());
     }
   }
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return transports_.emplace(device, found).first->second;
 }
 
-std::unique_ptr<Mapping> Regions::Borrow(Device device, int64_t bytes, const Patience& patience) {
-  const Transport transport = TransportFor(device, patience);
+std::unique_ptr<Mapping> Regions::Borrow(Device device, int64_t bytes, const Deadline& deadline) {
+  const Transport transport = TransportFor(device, deadline);
   if (transport == Transport::kGrpc || bytes == 0) return nullptr;
   std::unique_ptr<Mapping> outgrown;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     auto largest = idle_.end();
     for (auto each = idle_.begin(); each != idle_.end(); ++each) {
       if ((*each)->device != device) continue;
@@ -120,7 +120,7 @@ std::unique_ptr<Mapping> Regions::Borrow(Device device, int64_t bytes, const Pat
   if (outgrown && outgrown->region->bytes >= bytes) return outgrown;
   outgrown = nullptr;
   try {
-    return Map(transport, device, SizeFor(bytes), patience);
+    return Map(transport, device, SizeFor(bytes), deadline);
   } catch (const Error& error) {
     if (error.code() != Code::kResourceExhausted || wanted_ != Transport::kAuto) throw;
     return nullptr;
@@ -128,7 +128,7 @@ std::unique_ptr<Mapping> Regions::Borrow(Device device, int64_t bytes, const Pat
 }
 
 void Regions::Return(std::unique_ptr<Mapping> mapping) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   idle_.push_back(std::move(mapping));
   idle_.sort([](const auto& a, const auto& b) { return a->region->bytes < b->region->bytes; });
 }

@@ -2,13 +2,14 @@
 #pragma once
 
 #include <list>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "client/cpp/stream.h"
 #include "wire/region.h"
 
 namespace lossd {
 
+// A mapped region, and the Share stream that keeps it alive on the server.
 struct Mapping {
   Device device;
   // First, so that the client unmaps before the server frees.
@@ -16,7 +17,8 @@ struct Mapping {
   std::shared_ptr<const wire::Region> region;
 };
 
-// A lease's regions. Each serves one call at a time. Thread-safe.
+// A pool of a lease's regions. Each is either idle here, or borrowed by one call. Owned by the
+// Connection. Thread-safe.
 class Regions {
  public:
   // Both outlive this.
@@ -24,23 +26,24 @@ class Regions {
       : channel_(channel), lease_(lease), wanted_(wanted) {}
 
   // Never kAuto. Probes on a device's first use, and throws the cause if a forced one fails.
-  Transport TransportFor(Device device, const Patience& patience);
+  Transport TransportFor(Device device, const Deadline& deadline);
 
   // Null if the transport is gRPC, or was not forced and the server is short of memory.
-  std::unique_ptr<Mapping> Borrow(Device device, int64_t bytes, const Patience& patience);
-  // Only after a call that succeeded: the server may still write to any other's region.
+  std::unique_ptr<Mapping> Borrow(Device device, int64_t bytes, const Deadline& deadline);
+  // Only after a call that succeeded. After a failure the server may still be writing to the
+  // region, so drop it instead.
   void Return(std::unique_ptr<Mapping> mapping);
 
  private:
   std::unique_ptr<Mapping> Map(Transport transport, Device device, int64_t bytes,
-                               const Patience& patience) const;
+                               const Deadline& deadline) const;
 
   const Channel& channel_;
   const std::string& lease_;
   const Transport wanted_;
-  std::mutex mutex_;
-  std::map<Device, Transport> transports_;    // guarded by mutex_
-  std::list<std::unique_ptr<Mapping>> idle_;  // guarded by mutex_; smallest first
+  Mutex mutex_;
+  std::map<Device, Transport> transports_ ABSL_GUARDED_BY(mutex_);
+  std::list<std::unique_ptr<Mapping>> idle_ ABSL_GUARDED_BY(mutex_);  // smallest first
 };
 
 }  // namespace lossd

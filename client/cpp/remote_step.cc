@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "client/cpp/courier.h"
 #include "client/cpp/packing.h"
+#include "client/cpp/tensor_transport.h"
 #include "client/cpp/uploads.h"
 #include "engine/entries.h"
 #include "engine/lookup.h"
@@ -17,19 +17,20 @@ namespace lossd {
 struct RemoteStep::Prepared {
   Request request;                             // hidden states are packed, unread inputs left out
   std::map<std::string, std::string> weights;  // the id of each plain one, by input
-  std::map<std::string, int> turns;            // of the hidden states, as the engine reads them
+  std::map<std::string, int> send_order;       // of the hidden states: as the engine reads them
   int64_t output_bytes = 0;                    // of the differentiable outputs
   std::vector<int32_t> live;
   Warnings warnings;
   Model model;
 };
 
-// A step on the server, which is released unless its Backward has been answered.
-class RemoteStep::Ticket {
+// A handle to the server's copy of the step. Destroying it releases that, unless a Backward has
+// already ended it.
+class RemoteStep::ServerStep {
  public:
-  explicit Ticket(std::shared_ptr<Connection> on) : connection(std::move(on)) {}
-  Ticket(const Ticket&) = delete;
-  ~Ticket() {
+  explicit ServerStep(std::shared_ptr<Connection> on) : connection(std::move(on)) {}
+  ServerStep(const ServerStep&) = delete;
+  ~ServerStep() {
     if (open) connection->ReleaseStep(step);
   }
 
@@ -51,7 +52,7 @@ RemoteStep::Prepared RemoteStep::Prepare(const Request& request, Backend& backen
   for (const Model* model : task.models()) {
     OnBackend(inputs, model->hidden, backend);
     // A reference is scored before the policy, and a teacher beside the student.
-    prepared.turns[model->hidden] =
+    prepared.send_order[model->hidden] =
         model == &task.model && task.kind == Task::Kind::kSoftmax ? 2 : 1;
     if (model->weight.empty() || inputs.at(model->weight).head) continue;
     prepared.weights[model->weight] = ContentId(backend, OnBackend(inputs, model->weight, backend));
@@ -64,7 +65,7 @@ RemoteStep::Prepared RemoteStep::Prepare(const Request& request, Backend& backen
   return prepared;
 }
 
-// For a second Backward, or a server that has lost the step.
+// The request for running Forward again: for a second Backward, or if the server has lost the step.
 RemoteStep::Prepared RemoteStep::Repeat(const TensorMap& inputs, Backend& backend) const {
   Request request = request_;
   for (const std::string& name : needs_) request.inputs[name] = Needed(inputs, name);
@@ -78,7 +79,7 @@ RemoteStep::Prepared RemoteStep::Repeat(const TensorMap& inputs, Backend& backen
 }
 
 Result RemoteStep::Send(const std::shared_ptr<Connection>& connection, const Prepared& prepared,
-                        Backend& backend, const Patience& patience) {
+                        Backend& backend, const Deadline& deadline) {
   const Request& request = prepared.request;
   v1::ForwardRequest first;
   first.mutable_begin()->set_lease(connection->lease());
@@ -92,21 +93,25 @@ Result RemoteStep::Send(const std::shared_ptr<Connection>& connection, const Pre
     (*call.mutable_gradients())[name].set_dtype(static_cast<v1::DType>(dtype));
   }
 
-  // If one weight evicts another, the retry believes none to be cached, and so pins them all.
+  // An upload may evict another of this call's weights, which gives NOT_FOUND. The retry then
+  // assumes that none is cached, so it opens an upload for each, and an open upload pins its
+  // weight.
   std::list<CacheUpload> uploads;
   for (const auto& [name, id] : prepared.weights) {
     (*call.mutable_inputs())[name].set_head(id);
     const Tensor& weight = request.inputs.at(name);
-    // Trained weights only: temporary copies of frozen ones take turns at one address.
-    std::string last = request.gradients.contains(name) ? session_->Exchange(weight.data, id) : "";
+    // The id that this memory had before is the version to replace. That holds for trained weights
+    // only: temporary copies of different frozen ones reuse each other's addresses.
+    std::string last =
+        request.gradients.contains(name) ? session_->ExchangeWeightId(weight.data, id) : "";
     for (const auto& other : prepared.weights) {
       if (other.second == last) last.clear();
     }
     if (!connection->Cached(id))
-      uploads.emplace_back(*session_, *connection, weight, id, last, backend, patience);
+      uploads.emplace_back(*session_, *connection, weight, id, last, backend, deadline);
   }
 
-  Courier courier(*session_, *connection, backend, patience);
+  TensorTransport transport(*session_, *connection, backend, deadline);
   for (const auto& [name, tensor] : request.inputs) {
     v1::Tensor& message = (*call.mutable_inputs())[name];
     if (tensor.head) {
@@ -118,24 +123,25 @@ Result RemoteStep::Send(const std::shared_ptr<Connection>& connection, const Pre
                      session_->replicas().SeenElsewhere(connection->address(), tensor.head->name)) {
         message.set_head(seen->id);
       }
-    } else if (const auto turn = prepared.turns.find(name); turn != prepared.turns.end()) {
-      courier.Add(name, tensor, message, courier.shares_memory(), turn->second);
+    } else if (const auto order = prepared.send_order.find(name);
+               order != prepared.send_order.end()) {
+      transport.Add(name, tensor, message, transport.shares_memory(), order->second);
     } else if (!prepared.weights.contains(name)) {
-      courier.Add(name, tensor, message);
+      transport.Add(name, tensor, message);
     }
   }
-  *first.mutable_begin()->mutable_route() = courier.Route(prepared.output_bytes);
-  courier.Stage();
+  *first.mutable_begin()->mutable_route() = transport.Route(prepared.output_bytes);
+  transport.Stage();
   for (CacheUpload& upload : uploads) upload.Finish();
 
-  // Made first, and so released after a failed stream has been cancelled.
-  auto ticket = request.gradients.empty() ? nullptr : std::make_unique<Ticket>(connection);
-  if (ticket) first.mutable_begin()->set_step(ticket->step);
+  // Declared before the stream, so that after a failure the call is cancelled before the release.
+  auto server_step = request.gradients.empty() ? nullptr : std::make_unique<ServerStep>(connection);
+  if (server_step) first.mutable_begin()->set_step(server_step->step);
   Stream<v1::ForwardRequest, v1::ForwardResponse> stream(connection->channel(),
-                                                         &Stub::PrepareAsyncForward, patience);
-  const v1::ForwardResponse::Result reply = courier.Exchange(stream, first);
+                                                         &Stub::PrepareAsyncForward, deadline);
+  const v1::ForwardResponse::Result reply = transport.Exchange(stream, first);
   Result result{{}, reply.report(), prepared.warnings};
-  result.outputs = courier.Receive(stream, reply.outputs(), reply.transfer(), result.report);
+  result.outputs = transport.Receive(stream, reply.outputs(), reply.transfer(), result.report);
   for (const std::string& warning : reply.warnings()) {
     if (std::count(result.warnings.begin(), result.warnings.end(), warning) == 0) {
       result.warnings.push_back(warning);
@@ -143,20 +149,21 @@ Result RemoteStep::Send(const std::shared_ptr<Connection>& connection, const Pre
   }
   heads_ = prepared.weights;
   for (const auto& [name, id] : reply.heads()) heads_[name] = id;
-  ticket_ = std::move(ticket);
+  server_step_ = std::move(server_step);
   return result;
 }
 
-// The server does the same check, but cannot say where the client has come from.
+// After a move to another replica, refuses a named head that differs from the one last used. The
+// server would refuse it too, but its error could not name the earlier replica.
 void RemoteStep::RequireSameHeads(const Connection& connection, const Request& request,
-                                  const Patience& patience) const {
+                                  const Deadline& deadline) const {
   for (const auto& [input, tensor] : request.inputs) {
     if (!tensor.head) continue;
     const std::string& name = tensor.head->name;
     const auto seen = session_->replicas().SeenElsewhere(connection.address(), name);
     if (!seen) continue;
-    const auto held = Ask<v1::ListHeadsResponse>(connection.channel(), &Stub::AsyncListHeads,
-                                                 v1::ListHeadsRequest(), patience);
+    const auto held = CallUnary<v1::ListHeadsResponse>(connection.channel(), &Stub::AsyncListHeads,
+                                                       v1::ListHeadsRequest(), deadline);
     const auto found = std::ranges::find(held.heads(), name, &v1::Head::name);
     if (found == held.heads().end() || found->id() == seen->id) continue;
     Fail(Code::kFailedPrecondition,
@@ -169,12 +176,12 @@ void RemoteStep::RequireSameHeads(const Connection& connection, const Request& r
 Result RemoteStep::Forward(const Request& request, const Context& context) {
   RefuseIfForked();
   const std::unique_ptr<Backend> backend = OpenBackend(context.placement);
-  const Patience patience = session_->PatienceFor(context);
+  const Deadline deadline = session_->DeadlineFor(context);
   Prepared prepared = Prepare(request, *backend);
   Result result;
-  session_->Retrying(patience, [&](const auto& connection) {
-    RequireSameHeads(*connection, prepared.request, patience);
-    result = Send(connection, prepared, *backend, patience);
+  session_->WithRetries(deadline, [&](const auto& connection) {
+    RequireSameHeads(*connection, prepared.request, deadline);
+    result = Send(connection, prepared, *backend, deadline);
     for (const auto& [name, tensor] : prepared.request.inputs) {
       if (!tensor.head) continue;
       session_->replicas().NoteHead(connection->address(), tensor.head->name, HeadOf(name));
@@ -201,13 +208,13 @@ Result RemoteStep::Forward(const Request& request, const Context& context) {
 
 Gradients RemoteStep::Fetch(const TensorMap& upstream,
                             const std::optional<v1::Accumulation>& accumulation,
-                            bool accept_entries, Backend& backend, const Patience& patience) {
-  std::unique_ptr<Ticket> ticket = std::move(ticket_);
-  Connection& connection = *ticket->connection;
+                            bool accept_entries, Backend& backend, const Deadline& deadline) {
+  std::unique_ptr<ServerStep> server_step = std::move(server_step_);
+  Connection& connection = *server_step->connection;
   v1::BackwardRequest first;
   v1::BackwardRequest::Begin& begin = *first.mutable_begin();
   begin.set_lease(connection.lease());
-  begin.set_step(ticket->step);
+  begin.set_step(server_step->step);
   if (accumulation) *begin.mutable_accumulation() = *accumulation;
   if (accept_entries) begin.set_accept_entries(true);
   int64_t bytes = 0;
@@ -220,39 +227,40 @@ Gradients RemoteStep::Fetch(const TensorMap& upstream,
   }
 
   try {
-    Courier courier(*session_, connection, backend, patience);
+    TensorTransport transport(*session_, connection, backend, deadline);
     for (const auto& [name, tensor] : upstream) {
-      courier.Add(name, tensor, (*begin.mutable_upstream())[name]);
+      transport.Add(name, tensor, (*begin.mutable_upstream())[name]);
     }
-    *begin.mutable_route() = courier.Route(bytes);
+    *begin.mutable_route() = transport.Route(bytes);
     Stream<v1::BackwardRequest, v1::BackwardResponse> stream(connection.channel(),
-                                                             &Stub::PrepareAsyncBackward, patience);
-    const v1::BackwardResponse::Result reply = courier.Exchange(stream, first);
-    ticket->open = false;
+                                                             &Stub::PrepareAsyncBackward, deadline);
+    const v1::BackwardResponse::Result reply = transport.Exchange(stream, first);
+    server_step->open = false;
     Gradients gradients{{}, reply.report()};
     gradients.tensors =
-        courier.Receive(stream, reply.gradients(), reply.transfer(), gradients.report);
+        transport.Receive(stream, reply.gradients(), reply.transfer(), gradients.report);
     return gradients;
   } catch (const Error& error) {
-    if (error.overloaded()) ticket_ = std::move(ticket);
+    if (error.overloaded()) server_step_ = std::move(server_step);
     throw;
   }
 }
 
 Gradients RemoteStep::Backward(const TensorMap& inputs, const TensorMap& upstream,
-                               const Context& context, const Order& order) {
+                               const Context& context, const AccumulationFor& accumulation_for) {
   RefuseIfForked();
   const std::unique_ptr<Backend> backend = OpenBackend(context.placement);
-  const Patience patience = session_->PatienceFor(context);
-  const Tensor* hidden = order ? nullptr : HiddenForEntries(inputs, *backend);
+  const Deadline deadline = session_->DeadlineFor(context);
+  const Tensor* hidden = accumulation_for ? nullptr : HiddenForEntries(inputs, *backend);
   Gradients gradients;
-  session_->Retrying(patience, [&](const auto& connection) {
-    const auto accumulation = order ? std::optional(order(connection)) : std::nullopt;
-    if (!ticket_ || ticket_->connection != connection) {
-      ticket_ = nullptr;
-      Send(connection, Repeat(inputs, *backend), *backend, patience);
+  session_->WithRetries(deadline, [&](const auto& connection) {
+    const auto accumulation =
+        accumulation_for ? std::optional(accumulation_for(connection)) : std::nullopt;
+    if (!server_step_ || server_step_->connection != connection) {
+      server_step_ = nullptr;
+      Send(connection, Repeat(inputs, *backend), *backend, deadline);
     }
-    gradients = Fetch(upstream, accumulation, hidden != nullptr, *backend, patience);
+    gradients = Fetch(upstream, accumulation, hidden != nullptr, *backend, deadline);
   });
   if (hidden != nullptr) FormWeightGradient(*hidden, *backend, gradients.tensors);
   for (auto& [name, tensor] : gradients.tensors) {

@@ -53,29 +53,29 @@ Replicas::Replicas(const std::string& addresses, std::optional<int> rank)
       several_(order_.size() > 1) {}
 
 std::vector<std::string> Replicas::InOrder() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return order_;
 }
 
 void Replicas::Prefer(const std::string& address) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::rotate(order_.begin(), std::ranges::find(order_, address), order_.end());
 }
 
 void Replicas::Avoid(const std::string& address) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::ranges::stable_partition(order_, [&](const std::string& each) { return each != address; });
 }
 
 void Replicas::NoteHead(const std::string& address, const std::string& name,
                         const std::string& id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (several_) heads_[name] = {address, id};
 }
 
 void Replicas::NoteListed(const std::string& address, const std::string& name,
                           const std::string& id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!several_) return;
   Seen& seen = heads_.try_emplace(name, Seen{address, id}).first->second;
   if (seen.address == address) seen.id = id;
@@ -83,7 +83,7 @@ void Replicas::NoteListed(const std::string& address, const std::string& name,
 
 std::optional<Replicas::Seen> Replicas::SeenElsewhere(const std::string& address,
                                                       const std::string& name) const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = heads_.find(name);
   if (found == heads_.end() || found->second.address == address) return std::nullopt;
   return found->second;

@@ -2,17 +2,19 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
+
+#include "base/mutex.h"
 
 namespace lossd {
 
 // Splits at commas. Refuses an empty part.
 std::vector<std::string> SplitAddresses(const std::string& text);
 
-// Thread-safe.
+// The order of preference among the servers, and where each named head was last seen. Owned by the
+// Session. Thread-safe.
 class Replicas {
  public:
   // Without a `rank`, the environment's RANK counts, or else 0.
@@ -21,7 +23,7 @@ class Replicas {
   // In the order in which to try them.
   std::vector<std::string> InOrder() const;
   bool several() const { return several_; }
-  // It is tried first from now on, or last.
+  // From now on, a preferred address is tried first, and an avoided one last.
   void Prefer(const std::string& address);
   void Avoid(const std::string& address);
 
@@ -39,9 +41,9 @@ class Replicas {
   std::optional<Seen> SeenElsewhere(const std::string& address, const std::string& name) const;
 
  private:
-  mutable std::mutex mutex_;
-  std::vector<std::string> order_;     // guarded by mutex_
-  std::map<std::string, Seen> heads_;  // guarded by mutex_
+  mutable Mutex mutex_;
+  std::vector<std::string> order_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, Seen> heads_ ABSL_GUARDED_BY(mutex_);
   const bool several_;
 };
 

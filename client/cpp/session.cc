@@ -6,8 +6,8 @@
 namespace lossd {
 namespace {
 
-constexpr int kMostLosses = 5;
-// A server that is busy for longer than this is probably waiting for the caller itself.
+constexpr int kMostFailures = 5;
+// A longer overload probably comes from the caller's own open steps, which waiting cannot end.
 constexpr Seconds kLongestOverload(60);
 constexpr Seconds kLongestPause(0.25);
 constexpr size_t kMostAddresses = 64;
@@ -31,8 +31,8 @@ ClientOptions Checked(ClientOptions options) {
   return options;
 }
 
-// As against an error that every replica would give.
-bool IsAboutOneReplica(const Error& error) {
+// Whether another replica might succeed where this one failed.
+bool IsReplicaFailure(const Error& error) {
   return error.code() == Code::kUnavailable || error.code() == Code::kDeadlineExceeded ||
          error.code() == Code::kDataLoss || error.code() == Code::kResourceExhausted ||
          error.reason() == Reason::kTransportUnusable;
@@ -49,24 +49,24 @@ Session::Session(const std::string& addresses, ClientOptions options, const Cont
   connection_ = OpenAny({each * replicas_.InOrder().size(), context});
   replicas_.Prefer(connection_->address());
   // Starting a GPU can take longer than connecting may.
-  connection_->regions().TransportFor(first_device_, PatienceFor(context));
+  connection_->regions().TransportFor(first_device_, DeadlineFor(context));
 }
 
-std::shared_ptr<Connection> Session::OpenAny(const Patience& patience) {
+std::shared_ptr<Connection> Session::OpenAny(const Deadline& deadline) {
   std::string causes;
   for (const std::string& address : replicas_.InOrder()) {
     try {
       auto opened =
-          Connection::Open(address, options_, patience.AtMost(Seconds(options_.connect_seconds)));
+          Connection::Open(address, options_, deadline.AtMost(Seconds(options_.connect_seconds)));
       if (!replicas_.several()) return opened;
       // A replica that a forced transport cannot reach is of no use.
       opened->regions().TransportFor(first_device_,
-                                     patience.AtMost(Seconds(options_.call_seconds)));
+                                     deadline.AtMost(Seconds(options_.call_seconds)));
       return opened;
     } catch (const Error& error) {
-      if (!replicas_.several() || !IsAboutOneReplica(error)) throw;
+      if (!replicas_.several() || !IsReplicaFailure(error)) throw;
       replicas_.Avoid(address);
-      if (patience.over()) throw;
+      if (deadline.expired()) throw;
       causes += fmt::format("\n  {}: {}", address, error.what());
     }
   }
@@ -75,39 +75,39 @@ std::shared_ptr<Connection> Session::OpenAny(const Patience& patience) {
 
 std::shared_ptr<Connection> Session::connection() const {
   RefuseIfForked();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return connection_;
 }
 
-std::shared_ptr<Connection> Session::Connected(const Patience& patience) {
-  const Patience waiting = patience.AtMost(Seconds(options_.reconnect_seconds));
-  for (Seconds pause(0.02);; BackOff(pause, patience.context)) {
+std::shared_ptr<Connection> Session::Connected(const Deadline& deadline) {
+  const Deadline waiting = deadline.AtMost(Seconds(options_.reconnect_seconds));
+  for (Seconds pause(0.02);; BackOff(pause, deadline.context)) {
     if (std::shared_ptr<Connection> current = connection()) return current;
     try {
-      const std::shared_ptr<Connection> opened = OpenAny(patience);
-      const std::lock_guard lock(mutex_);
+      const std::shared_ptr<Connection> opened = OpenAny(deadline);
+      const MutexLock lock(mutex_);
       if (!connection_) connection_ = opened;
       replicas_.Prefer(connection_->address());
       return connection_;
     } catch (const Error& error) {
-      const bool in_time = std::chrono::system_clock::now() + 2 * pause < waiting.deadline;
+      const bool in_time = std::chrono::system_clock::now() + 2 * pause < waiting.time;
       if (error.code() != Code::kUnavailable || !in_time) throw;
     }
   }
 }
 
-void Session::Retrying(const Patience& patience, const Attempt& attempt) {
-  std::optional<Patience> overload;
+void Session::WithRetries(const Deadline& deadline, const Attempt& attempt) {
+  std::optional<Deadline> overload;
   Seconds pause(0.002);
-  for (int losses = 0;;) {
-    const std::shared_ptr<Connection> connection = Connected(patience);
+  for (int failures = 0;;) {
+    const std::shared_ptr<Connection> connection = Connected(deadline);
     try {
       return attempt(connection);
     } catch (const Error& error) {
       if (error.overloaded()) {
-        if (!overload) overload = patience.AtMost(kLongestOverload);
-        BackOff(pause, patience.context);
-        if (overload->over()) throw;
+        if (!overload) overload = deadline.AtMost(kLongestOverload);
+        BackOff(pause, deadline.context);
+        if (overload->expired()) throw;
         continue;
       }
       const bool missing = error.code() == Code::kNotFound;
@@ -119,12 +119,12 @@ void Session::Retrying(const Patience& patience, const Attempt& attempt) {
                           (error.code() == Code::kDataLoss && replicas_.several());
       if (!missing && !failed) throw;
       connection->ForgetCached();
-      if (const std::lock_guard lock(mutex_);
+      if (const MutexLock lock(mutex_);
           connection_ == connection && (failed || error.reason() == Reason::kLeaseNotFound)) {
         if (failed) replicas_.Avoid(connection->address());
         connection_.reset();
       }
-      if (++losses == kMostLosses) throw;
+      if (++failures == kMostFailures) throw;
     }
   }
 }
@@ -133,8 +133,8 @@ Device Session::MovingDevice(Device tensors) const {
   return tensors.is_cpu() && options_.transport == Transport::kCudaIpc ? first_device_ : tensors;
 }
 
-std::string Session::Exchange(const void* address, const std::string& id) {
-  const std::lock_guard lock(mutex_);
+std::string Session::ExchangeWeightId(const void* address, const std::string& id) {
+  const MutexLock lock(mutex_);
   if (last_ids_.size() > kMostAddresses) last_ids_.clear();
   return std::exchange(last_ids_[address], id);
 }

@@ -1,12 +1,14 @@
 // What a client and its steps share: the current connection, and when to try again.
 #pragma once
 
+#include "base/mutex.h"
 #include "client/cpp/connection.h"
 #include "client/cpp/replicas.h"
 
 namespace lossd {
 
-// Thread-safe.
+// It is either connected, or has dropped a failed Connection, in which case the next call opens a
+// new one. A Client and its steps share ownership, so a step may outlive its client. Thread-safe.
 class Session {
  public:
   using Attempt = std::function<void(const std::shared_ptr<Connection>&)>;
@@ -16,13 +18,13 @@ class Session {
 
   const ClientOptions& options() const { return options_; }
   Replicas& replicas() { return replicas_; }
-  Patience PatienceFor(const Context& context) const {
+  Deadline DeadlineFor(const Context& context) const {
     return {Seconds(options_.call_seconds), context};
   }
 
   // Runs `attempt` again if the server was busy, went away, or lost what the client can resend.
   // The next connection may be to another replica.
-  void Retrying(const Patience& patience, const Attempt& attempt);
+  void WithRetries(const Deadline& deadline, const Attempt& attempt);
   // Null while the server is away.
   std::shared_ptr<Connection> connection() const;
 
@@ -30,21 +32,23 @@ class Session {
   Device MovingDevice(Device tensors) const;
 
   // Notes that a trained weight at `address` now has `id`, and returns the id it had before.
-  std::string Exchange(const void* address, const std::string& id);
+  std::string ExchangeWeightId(const void* address, const std::string& id);
 
   std::atomic<int64_t> sent = 0;
   std::atomic<int64_t> received = 0;
 
  private:
-  std::shared_ptr<Connection> OpenAny(const Patience& patience);
-  std::shared_ptr<Connection> Connected(const Patience& patience);
+  // Tries each replica once.
+  std::shared_ptr<Connection> OpenAny(const Deadline& deadline);
+  // The current connection, or a new one, for which it tries for `reconnect_seconds`.
+  std::shared_ptr<Connection> Connected(const Deadline& deadline);
 
   Replicas replicas_;
   const ClientOptions options_;
   const Device first_device_;
-  mutable std::mutex mutex_;
-  std::shared_ptr<Connection> connection_;       // guarded by mutex_
-  std::map<const void*, std::string> last_ids_;  // guarded by mutex_
+  mutable Mutex mutex_;
+  std::shared_ptr<Connection> connection_ ABSL_GUARDED_BY(mutex_);
+  std::map<const void*, std::string> last_ids_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace lossd

@@ -91,14 +91,14 @@ Reason ReasonOf(const grpc::Status& status, const grpc::ClientContext& rpc) {
 
 }  // namespace
 
-Patience::Patience(Seconds limit, Context caller)
-    : deadline(system_clock::now() + std::chrono::duration_cast<std::chrono::microseconds>(
-                                         std::min(limit, Seconds(1e9)))),
+Deadline::Deadline(Seconds limit, Context caller)
+    : time(system_clock::now() +
+           std::chrono::duration_cast<std::chrono::microseconds>(std::min(limit, Seconds(1e9)))),
       context(std::move(caller)) {}
 
-Patience Patience::AtMost(Seconds limit) const {
-  Patience shorter(limit, context);
-  shorter.deadline = std::min(shorter.deadline, deadline);
+Deadline Deadline::AtMost(Seconds limit) const {
+  Deadline shorter(limit, context);
+  shorter.time = std::min(shorter.time, time);
   return shorter;
 }
 
@@ -117,8 +117,8 @@ void RefuseIfForked() {
 Channel::Channel(std::string server, const ClientOptions& options)
     : address(std::move(server)), token(options.token), stub(NewStub(address, options)) {}
 
-Rpc::Rpc(const Channel& channel, Patience patience)
-    : address_(channel.address), patience_(std::move(patience)) {
+Rpc::Rpc(const Channel& channel, Deadline deadline)
+    : address_(channel.address), deadline_(std::move(deadline)) {
   if (!channel.token.empty()) rpc_.AddMetadata("authorization", "Bearer " + channel.token);
 }
 
@@ -135,8 +135,8 @@ bool Rpc::Wait() {
   bool ok = false;
   try {
     do {
-      patience_.context.CheckInterrupt();
-      if (patience_.over()) {
+      deadline_.context.CheckInterrupt();
+      if (deadline_.expired()) {
         Fail(Code::kDeadlineExceeded, "lossd at {} did not answer in time", address_);
       }
     } while (queue_.AsyncNext(&tag, &ok, system_clock::now() + std::chrono::milliseconds(20)) !=

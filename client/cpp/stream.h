@@ -15,15 +15,15 @@ namespace lossd {
 using Seconds = std::chrono::duration<double>;
 using Stub = v1::Lossd::Stub;
 
-// How long an operation may take, and who may cut it short.
-struct Patience {
-  std::chrono::system_clock::time_point deadline;
+// When an operation must give up, and the caller's context, which can interrupt it sooner.
+struct Deadline {
+  std::chrono::system_clock::time_point time;
   Context context;
 
-  Patience(Seconds limit, Context caller);
-  // Whichever ends first.
-  Patience AtMost(Seconds limit) const;
-  bool over() const { return std::chrono::system_clock::now() > deadline; }
+  Deadline(Seconds limit, Context caller);
+  // The earlier of this deadline and `limit` from now.
+  Deadline AtMost(Seconds limit) const;
+  bool expired() const { return std::chrono::system_clock::now() > time; }
 };
 
 // Throws in the child of a process that had already used gRPC, which cannot work there.
@@ -44,19 +44,19 @@ class Channel {
 // calling thread. Destroying an unfinished call cancels it.
 class Rpc {
  public:
-  Rpc(const Channel& channel, Patience patience);
+  Rpc(const Channel& channel, Deadline deadline);
   Rpc(const Rpc&) = delete;
   Rpc& operator=(const Rpc&) = delete;
 
-  void set_patience(Patience patience) { patience_ = std::move(patience); }
+  void set_deadline(Deadline deadline) { deadline_ = std::move(deadline); }
 
  protected:
   ~Rpc() = default;
   // For the destructor of a subclass, whose members the call may still point at.
   void End();
-  // For the one operation that is pending. False if the call has ended.
+  // Waits for the one operation that is pending. False if the call has ended.
   bool Wait();
-  // For the operation that fills `status_`. Throws it as an Error, unless it is OK.
+  // Waits for the operation that fills `status_`, and throws that as an Error unless it is OK.
   void WaitForStatus();
 
   const std::string address_;
@@ -66,17 +66,18 @@ class Rpc {
   bool started_ = false;
 
  private:
-  Patience patience_;
+  Deadline deadline_;
   bool finished_ = false;
 };
 
+// A bidirectional stream. The call starts with the first Write. For one thread at a time.
 template <class Request, class Response>
 class Stream : public Rpc {
  public:
   // `prepare` is a stub's PrepareAsync method.
   template <class Prepare>
-  Stream(const Channel& channel, Prepare prepare, Patience patience)
-      : Rpc(channel, std::move(patience)), call_(((*channel.stub).*prepare)(&rpc_, &queue_)) {}
+  Stream(const Channel& channel, Prepare prepare, Deadline deadline)
+      : Rpc(channel, std::move(deadline)), call_(((*channel.stub).*prepare)(&rpc_, &queue_)) {}
   ~Stream() { End(); }
 
   // These return false once the stream has ended. Finish then says why.
@@ -105,8 +106,8 @@ class Stream : public Rpc {
     WaitForStatus();
   }
 
-  // For a stream that ended before its reply.
-  [[noreturn]] void Broken() {
+  // For a stream that ended before its reply: throws the server's error, or else kInternal.
+  [[noreturn]] void FailIncomplete() {
     Finish();
     Fail(Code::kInternal, "lossd at {}: the reply is incomplete", address_);
   }
@@ -134,9 +135,9 @@ class Unary : public Rpc {
 };
 
 template <class Response, class Start, class Request>
-Response Ask(const Channel& channel, Start start, const Request& request,
-             const Patience& patience) {
-  return Unary<Response>(channel, patience).Call(*channel.stub, start, request);
+Response CallUnary(const Channel& channel, Start start, const Request& request,
+                   const Deadline& deadline) {
+  return Unary<Response>(channel, deadline).Call(*channel.stub, start, request);
 }
 
 }  // namespace lossd

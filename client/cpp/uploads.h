@@ -1,7 +1,7 @@
 // Sends heads to the server.
 #pragma once
 
-#include "client/cpp/courier.h"
+#include "client/cpp/tensor_transport.h"
 #include "lossd/client.h"
 
 namespace lossd {
@@ -11,19 +11,19 @@ class CacheUpload {
  public:
   // Returns at once. The server may forget `replaces`.
   CacheUpload(Session& session, Connection& connection, const Tensor& weight, const std::string& id,
-              const std::string& replaces, Backend& backend, const Patience& patience);
+              const std::string& replaces, Backend& backend, const Deadline& deadline);
 
   // Sends the weight unless the server has it.
   void Finish();
 
  private:
   Connection& connection_;
-  Courier courier_;
+  TensorTransport transport_;
   v1::PutHeadRequest first_;
   Stream<v1::PutHeadRequest, v1::PutHeadResponse> stream_;
 };
 
 v1::Head PutNamedHead(Session& session, Connection& connection, const std::string& name,
-                      const HeadParts& parts, Backend& backend, const Patience& patience);
+                      const HeadParts& parts, Backend& backend, const Deadline& deadline);
 
 }  // namespace lossd

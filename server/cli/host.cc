@@ -18,7 +18,8 @@ namespace {
 constexpr const char* kSecretVariable = "LOSSD_GROUP_SECRET";
 constexpr size_t kShortestSecret = 16;
 constexpr int kMostRanks = 1024;
-// After a loss, for calls and probes to learn the cause.
+// How long the leader stays up after losing a rank, so that calls and health probes learn the
+// cause.
 constexpr double kLingerSeconds = 2;
 
 bool StopRequested() {
@@ -94,12 +95,13 @@ Host::Host(const GroupFlags& flags, const std::vector<Device>& devices,
   options_.allocator = allocator;
   options_.while_joining = [this] {
     if (StopRequested()) Exit(0);
+    const MutexLock lock(mutex_);
     processes_.Check();
   };
   options_.on_lost = [this] {
     lost_ = true;
     std::thread([this] {
-      if (leads()) std::this_thread::sleep_until(shard::In(kLingerSeconds));
+      if (leads()) std::this_thread::sleep_until(shard::SecondsFromNow(kLingerSeconds));
       Exit(1);
     }).detach();
   };
@@ -152,8 +154,8 @@ shard::Leader& Host::Lead() {
 void Host::Follow(double drain_seconds) {
   // A terminal or a service manager signals all ranks at once, and the leader has calls to finish.
   std::thread([this, drain_seconds] {
-    while (!StopRequested()) std::this_thread::sleep_until(shard::In(0.1));
-    std::this_thread::sleep_until(shard::In(drain_seconds + 1));
+    while (!StopRequested()) std::this_thread::sleep_until(shard::SecondsFromNow(0.1));
+    std::this_thread::sleep_until(shard::SecondsFromNow(drain_seconds + 1));
     Exit(0);
   }).detach();
   try {
@@ -166,11 +168,11 @@ void Host::Follow(double drain_seconds) {
 }
 
 void Host::Exit(int status) {
-  const std::lock_guard only_one(exiting_);
+  const MutexLock lock(mutex_);
   if (lost_) status = 1;
-  const bool dismissing = status == 0 && leader_;
-  if (dismissing) leader_->watch().Dismiss();
-  processes_.End(shard::In(dismissing ? 5 : 0));
+  const bool clean = status == 0 && leader_;
+  if (clean) leader_->watchdog().Shutdown();
+  processes_.End(shard::SecondsFromNow(clean ? 5 : 0));
   spdlog::default_logger()->flush();
   _exit(status);
 }

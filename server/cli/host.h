@@ -1,9 +1,9 @@
 // This host's part in a sharded server.
 #pragma once
 
-#include <mutex>
 #include <optional>
 
+#include "base/mutex.h"
 #include "server/shard/leader.h"
 #include "server/shard/processes.h"
 
@@ -25,8 +25,8 @@ inline bool Shards(const GroupFlags& flags, const std::vector<Device>& devices) 
   return devices.size() > 1 || flags.rank || flags.world_size || !flags.rendezvous.empty();
 }
 
-// Starts a process for each device but the first. If a rank is lost, it ends them all, and this
-// one.
+// Makes this process the rank of the first device, and starts a process for each other device. If a
+// rank is lost, it ends them all, and this process too. `lossd serve` owns it until it exits.
 class Host {
  public:
   // `passed_on` are flags for those processes. `allocator` serves Follow, and may be null. SIGINT
@@ -39,16 +39,17 @@ class Host {
   shard::Leader& Lead();
   [[noreturn]] void Follow(double drain_seconds);
 
-  // Dismisses the group if the status is 0. Skips destructors, which could wait for a lost rank.
+  // Shuts the group down cleanly if the status is 0. Skips destructors, which could wait for a lost
+  // rank.
   [[noreturn]] void Exit(int status);
 
  private:
   shard::Options options_;
   shard::Link listener_;
-  shard::Processes processes_;
+  Mutex mutex_;  // Exit never releases it, so that only one thread ends the process.
+  shard::Processes processes_ ABSL_GUARDED_BY(mutex_);
   std::optional<shard::Leader> leader_;
   std::atomic<bool> lost_ = false;
-  std::mutex exiting_;
 };
 
 }  // namespace lossd

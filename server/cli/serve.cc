@@ -140,7 +140,7 @@ void ApplyConfig(CLI::App& serve, const std::string& path) {
 // gRPC waits for its handlers without a limit, and they may wait for a GPU that others keep busy.
 // Every call has had its answer or its error by then, and the system frees what is left.
 void ExitAfter(double seconds, int status) {
-  std::thread([deadline = shard::In(seconds), status] {
+  std::thread([deadline = shard::SecondsFromNow(seconds), status] {
     std::this_thread::sleep_until(deadline);
     constexpr std::string_view kNote = "lossd: cleaning up takes too long; exiting without it\n";
     // The logger may have been destroyed.

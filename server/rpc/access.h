@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "server/store/named_heads.h"
+#include "server/store/tenant.h"
 
 namespace lossd {
 
@@ -14,6 +14,7 @@ namespace lossd {
 // a token are passed over. No refusal quotes a token.
 std::vector<std::string> ParseTokens(std::string_view text);
 
+// Maps a call's bearer token to its tenant. Keeps only the tokens' digests. Immutable.
 class Access {
  public:
   // With no tokens, every caller is tenant 0.

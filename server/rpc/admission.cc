@@ -44,7 +44,7 @@ void Admission::CheckInputs(const TensorMap& inputs, const std::set<std::string>
 }
 
 Charge Admission::Take(Tenant tenant, Count Counts::*which, int64_t amount, int64_t limit) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const Count count = counts_[tenant].*which;
   if (*count + amount > limit) return nullptr;
   *count += amount;
@@ -59,7 +59,7 @@ Charge Admission::Bytes(Tenant tenant, int64_t bytes, int64_t heads) {
     Fail(Code::kResourceExhausted, "{}: the request has {}, above this server's limit of {}", flag,
          FormatSize(size), FormatSize(limit));
   }
-  if (const std::lock_guard lock(mutex_);
+  if (const MutexLock lock(mutex_);
       *counts_[tenant].lasting_bytes + bytes + heads > limits_.tenant_bytes) {
     Fail(Code::kResourceExhausted,
          "--max-tenant-size: {} more, beside {} of named heads, sums and shared memory, is above "
@@ -80,7 +80,7 @@ Charge Admission::LastingBytes(Tenant tenant, int64_t bytes) {
 }
 
 Charge Admission::Pinned(Tenant tenant, const Head& head) {
-  const std::lock_guard lock(pins_mutex_);
+  const MutexLock lock(pins_mutex_);
   std::erase_if(pins_, [](const auto& pin) { return pin.second.expired(); });
   std::weak_ptr<void>& pin = pins_[{tenant, head.id}];
   Charge charge = pin.lock();

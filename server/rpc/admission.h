@@ -2,9 +2,9 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 #include <set>
 
+#include "base/mutex.h"
 #include "server/store/named_heads.h"
 
 namespace lossd {
@@ -21,27 +21,26 @@ struct Limits {
   int64_t queue = 256;        // a tenant's calls that are being received or wait for the device
 };
 
-// Counts against a limit until it is dropped.
-using Charge = std::shared_ptr<void>;
-
-// Thread-safe.
+// Counts what each tenant holds, and issues a Charge for each new amount that fits. A refusal that
+// waiting can cure has Reason::kOverloaded. Owned by ServerState. Thread-safe.
 class Admission {
  public:
   Admission(Limits limits, int64_t device_bytes);
 
   const Limits& limits() const { return limits_; }
 
-  // Tensors need no memory for these.
+  // These read only shapes, so they can run before the tensors have memory.
   void CheckHead(const std::string& name, const Tensor& weight) const;
   void CheckInputs(const TensorMap& inputs, const std::set<std::string>& heads) const;
 
-  // For memory that goes when its call or step ends, and for that of a named head, a region or a
-  // sum. Only the first kind is worth waiting for.
+  // For memory that is freed when its call or step ends, so that a refused call may wait for room.
   // `heads` are the bytes of the cached weights that the request needs at the same time.
   Charge Bytes(Tenant tenant, int64_t bytes, int64_t heads = 0);
+  // For a named head, a region or a sum. These stay, so no call waits for their room.
   Charge LastingBytes(Tenant tenant, int64_t bytes);
   // For a cached weight while it cannot be evicted. It counts once, however many steps read it.
   Charge Pinned(Tenant tenant, const Head& head);
+  // One of the --max-queue calls, and one of the --max-leases clients.
   Charge Call(Tenant tenant);
   Charge Lease(Tenant tenant);
 
@@ -58,10 +57,10 @@ class Admission {
   Charge Take(Tenant tenant, Count Counts::*which, int64_t amount, int64_t limit);
 
   Limits limits_;
-  std::mutex mutex_;
-  std::map<Tenant, Counts> counts_;  // guarded by mutex_
-  std::mutex pins_mutex_;
-  std::map<std::pair<Tenant, std::string>, std::weak_ptr<void>> pins_;  // guarded by pins_mutex_
+  Mutex mutex_;
+  std::map<Tenant, Counts> counts_ ABSL_GUARDED_BY(mutex_);
+  Mutex pins_mutex_ ABSL_ACQUIRED_BEFORE(mutex_);
+  std::map<std::pair<Tenant, std::string>, std::weak_ptr<void>> pins_ ABSL_GUARDED_BY(pins_mutex_);
 };
 
 }  // namespace lossd

@@ -144,11 +144,11 @@ Server::Server(const ServerOptions& options)
   }
   server_->GetHealthCheckService()->SetServingStatus(v1::Lossd::service_full_name(), true);
   if (group_ != nullptr) {
-    group_->watch().SetListener([this] { server_->GetHealthCheckService()->Shutdown(); });
+    group_->watchdog().SetListener([this] { server_->GetHealthCheckService()->Shutdown(); });
   }
   if (!host.empty()) address_ = fmt::format("{}:{}", host, port);
 
-  const v1::StatusResponse status = service_->Describe(kEveryone);
+  const v1::StatusResponse status = service_->state().Describe(kEveryone);
   spdlog::info("lossd {} on {} ({}), kernels {}, workspace {}", status.version(), status.device(),
                status.device_model(), fmt::join(status.kernels(), ", "),
                FormatSize(status.workspace_bytes()));
@@ -158,11 +158,11 @@ Server::Server(const ServerOptions& options)
 
 Server::~Server() {
   using std::chrono::system_clock;
-  if (group_ != nullptr) group_->watch().SetListener(nullptr);
+  if (group_ != nullptr) group_->watchdog().SetListener(nullptr);
   server_->GetHealthCheckService()->Shutdown();
   // Lease streams never end by themselves, so gRPC's own wait would always run to its deadline.
-  service_->Drain(system_clock::now() +
-                  std::chrono::duration_cast<std::chrono::milliseconds>(drain_));
+  service_->dispatcher().Drain(system_clock::now() +
+                               std::chrono::duration_cast<std::chrono::milliseconds>(drain_));
   server_->Shutdown(system_clock::now() + std::chrono::milliseconds(100));
 }
 

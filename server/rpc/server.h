@@ -17,6 +17,7 @@ class Service;
 // Reads "auto", "cpu", "cuda" or "cuda:N".
 Device ParseDevice(const std::string& text);
 
+// Owns the Service and the gRPC server that calls it. It serves from construction to destruction.
 class Server {
  public:
   // Starts serving, or throws.

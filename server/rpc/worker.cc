@@ -20,14 +20,14 @@ Worker::Worker(Device device, int64_t workspace_bytes, Allocator* allocator)
 
 Worker::~Worker() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     stopping_ = true;
   }
   changed_.notify_one();
   thread_.join();
 }
 
-Awaited Worker::Run(Tenant tenant, const Job& job, const std::function<bool()>& cancelled) {
+PendingWork Worker::Run(Tenant tenant, const Job& job, const std::function<bool()>& cancelled) {
   Task task([&] {
     const std::unique_ptr<Backend> backend = OpenBackend(placement_);
     try {
@@ -40,7 +40,7 @@ Awaited Worker::Run(Tenant tenant, const Job& job, const std::function<bool()>& 
   });
   auto done = task.get_future();
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     tasks_[tenant].push_back(&task);
     ++queued_;
   }
@@ -50,11 +50,11 @@ Awaited Worker::Run(Tenant tenant, const Job& job, const std::function<bool()>& 
       throw Error(Code::kCancelled, "the call was cancelled while it waited for the device");
     }
   }
-  return Awaited(done.get());
+  return PendingWork(done.get());
 }
 
 bool Worker::Withdraw(Tenant tenant, Task* task) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto queue = tasks_.find(tenant);
   if (queue == tasks_.end() || std::erase(queue->second, task) == 0) return false;
   if (queue->second.empty()) tasks_.erase(queue);
@@ -63,7 +63,7 @@ bool Worker::Withdraw(Tenant tenant, Task* task) {
 }
 
 void Worker::NoteFreed() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!std::exchange(dirty_, true)) changed_.notify_one();
 }
 
@@ -78,25 +78,29 @@ Worker::Task* Worker::Next() {
   return task;
 }
 
+std::optional<Worker::Task> Worker::WaitForTask() {
+  const MutexLock lock(mutex_);
+  while (!stopping_ && tasks_.empty() && !dirty_) changed_.wait(mutex_);
+  dirty_ = changed_.wait_for(
+      mutex_, kIdleBeforeTrim,
+      [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return stopping_ || !tasks_.empty(); });
+  if (stopping_) return std::nullopt;
+  return tasks_.empty() ? Task() : std::move(*Next());
+}
+
 void Worker::Loop() {
-  const auto has_work = [this] { return stopping_ || !tasks_.empty(); };
-  std::unique_lock lock(mutex_);
-  while (!stopping_) {
-    changed_.wait(lock, [&] { return has_work() || dirty_; });
-    dirty_ = changed_.wait_for(lock, kIdleBeforeTrim, has_work);
-    Task task = tasks_.empty() ? Task() : std::move(*Next());
-    lock.unlock();
+  while (std::optional<Task> task = WaitForTask()) {
     try {
-      if (task.valid()) {
-        task();
+      if (task->valid()) {
+        (*task)();
       } else {
         OpenBackend(placement_)->Trim();
-        if (!placement_.device.is_cpu()) OpenBackend({})->Trim();  // Messages were on the host.
+        // A GPU server's freed messages lie in the host's heap.
+        if (!placement_.device.is_cpu()) OpenBackend({})->Trim();
       }
     } catch (const Error& error) {
       spdlog::warn("could not give memory back: {}", error.what());
     }
-    lock.lock();
   }
 }
 

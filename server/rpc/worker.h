@@ -6,17 +6,18 @@
 #include <deque>
 #include <functional>
 #include <future>
-#include <mutex>
 #include <thread>
 
+#include "base/mutex.h"
 #include "engine/runner.h"
-#include "kernels/awaited.h"
-#include "server/store/named_heads.h"
+#include "kernels/pending_work.h"
+#include "server/store/tenant.h"
 
 namespace lossd {
 
-// Tenants take turns, and each one's jobs run in order of arrival. Cached memory goes back to the
-// system when nothing has happened for a while.
+// Runs the jobs that handler threads bring, one at a time. Tenants are served round-robin, and each
+// one's jobs in order of arrival. After kIdleSecondsBeforeTrim without a job, it gives cached
+// memory back to the system. Owned by ServerState. Thread-safe.
 class Worker {
  public:
   using Job = std::function<void(StepRunner&, const Placement&)>;
@@ -24,9 +25,9 @@ class Worker {
   Worker(Device device, int64_t workspace_bytes, Allocator* allocator);
   ~Worker();
 
-  // Throws what `job` threw, once the device is done with it. A job that has not begun is withdrawn
-  // when `cancelled` returns true.
-  Awaited Run(Tenant tenant, const Job& job, const std::function<bool()>& cancelled);
+  // Returns when `job` has enqueued its device work. If `job` throws, waits for that work and
+  // rethrows. A job that has not begun is withdrawn when `cancelled` returns true.
+  PendingWork Run(Tenant tenant, const Job& job, const std::function<bool()>& cancelled);
 
   // Says that memory was freed outside a job, so that it is given back too.
   void NoteFreed();
@@ -38,18 +39,20 @@ class Worker {
   using Task = std::packaged_task<std::shared_ptr<const Event>()>;
 
   void Loop();
-  Task* Next();
+  // An empty task if it is time to trim, and nothing once the worker is stopping.
+  std::optional<Task> WaitForTask();
+  Task* Next() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool Withdraw(Tenant tenant, Task* task);
 
   const Placement placement_;
   StepRunner engine_;
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::map<Tenant, std::deque<Task*>> tasks_;  // guarded by mutex_; no queue is empty
-  Tenant last_served_ = kEveryone;             // guarded by mutex_
-  std::atomic<int64_t> queued_ = 0;            // written under mutex_
-  bool dirty_ = false;                         // guarded by mutex_
-  bool stopping_ = false;                      // guarded by mutex_
+  Mutex mutex_;
+  std::condition_variable_any changed_;
+  std::map<Tenant, std::deque<Task*>> tasks_ ABSL_GUARDED_BY(mutex_);  // no queue is empty
+  Tenant last_served_ ABSL_GUARDED_BY(mutex_) = kEveryone;
+  std::atomic<int64_t> queued_ = 0;             // written under mutex_
+  bool dirty_ ABSL_GUARDED_BY(mutex_) = false;  // there may be memory to give back
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };
 

@@ -7,7 +7,28 @@ add_custom_command(
 
 find_library(GLOO gloo REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
+list(FILTER sources EXCLUDE REGEX "nccl.cc$")
 add_library(lossd_shard STATIC ${sources} ${out}/ranks.pb.cc)
 set_source_files_properties(${out}/ranks.pb.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(lossd_shard SYSTEM PUBLIC ${out})
 target_link_libraries(lossd_shard PUBLIC lossd_wire PRIVATE ${GLOO} OpenSSL::Crypto spdlog::spdlog)
+
+# NCCL is loaded at run time, so only its header is needed: the system's, or the one in pip's package.
+if(TARGET lossd_cuda)
+  get_directory_property(cuda_headers DIRECTORY ${PROJECT_SOURCE_DIR}/kernels/cuda
+                         DEFINITION CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES)
+  execute_process(COMMAND ${Python_EXECUTABLE} -c "import nvidia.nccl as n; print(n.__path__[0])"
+                  OUTPUT_VARIABLE nccl_package OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  find_path(nccl_headers nccl.h HINTS ${cuda_headers} ${nccl_package}/include NO_CACHE)
+  if(NOT nccl_headers)
+    message(WARNING "lossd: found no nccl.h, so this build cannot shard over GPUs. Run:\n"
+                    "  ${Python_EXECUTABLE} -m pip install nvidia-nccl-cu13")
+  endif()
+endif()
+if(nccl_headers)
+  target_sources(lossd_shard PRIVATE nccl.cc)
+  set_source_files_properties(nccl.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  target_include_directories(lossd_shard SYSTEM PRIVATE ${cuda_headers} ${nccl_headers})
+else()
+  target_sources(lossd_shard PRIVATE without_nccl.cc)
+endif()

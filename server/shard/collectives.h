@@ -24,7 +24,7 @@ class Collectives {
   virtual void Receive(void* data, int64_t bytes, int from) = 0;
 };
 
-// For setting up: gives every rank's text to all.
+// An all-gather of short texts over the control links, for the libraries' own rendezvous.
 using Exchange = std::function<std::vector<std::string>(const std::string&)>;
 
 std::unique_ptr<Collectives> OpenNccl(const Options& options, void* stream,

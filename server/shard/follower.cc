@@ -11,8 +11,10 @@
 namespace lossd::shard {
 namespace {
 
-using talk::Order;
+using control::Command;
 
+// Executes the leader's commands in order, on one thread. It holds this rank's slices and open
+// steps, by the ids that the leader gave them, until a command releases them.
 class Follower {
  public:
   explicit Follower(const Options& options)
@@ -26,85 +28,88 @@ class Follower {
   void Run() {
     for (bool dirty = false;;) {
       try {
-        Order order;
-        if (group_.Hear(order, In(kIdleSecondsBeforeTrim))) {
+        Command command;
+        if (group_.control.ReceiveCommand(command, SecondsFromNow(kIdleSecondsBeforeTrim))) {
           dirty = true;
-          Obey(order);
+          Execute(command);
         } else if (std::exchange(dirty, false)) {
           backend_->Trim();
         }
       } catch (const Error& error) {
-        if (group_.watch().dismissed()) return;
-        // Any other error was settled with the leader, which tells the client.
-        if (group_.watch().failure() || error.code() == Code::kDataLoss) throw;
+        if (group_.control.watchdog().shutting_down()) return;
+        // Any other error has reached the leader through a vote, and fails only that call.
+        if (group_.control.watchdog().failure() || error.code() == Code::kDataLoss) throw;
       }
     }
   }
 
  private:
-  void Obey(const Order& order) {
-    for (const uint64_t id : order.release()) {
+  void Execute(const Command& command) {
+    for (const uint64_t id : command.release()) {
       matrices_.erase(id);
       steps_.erase(id);
     }
-    if (order.has_store() || order.has_load()) {
-      const Order::Part& part = order.has_store() ? order.store() : order.load();
+    if (command.has_store() || command.has_load()) {
+      const Command::Part& part = command.has_store() ? command.store() : command.load();
       const Tensor& matrix = matrices_.at(part.matrix());
       const auto bytes = BytesOf(matrix).subspan(part.offset(), part.bytes());
-      (group_.*(order.has_store() ? &Group::Receive : &Group::Send))(*backend_, matrix.owner, bytes,
-                                                                     0);
-      group_.Join(*backend_);
-    } else if (order.action_case() != Order::ACTION_NOT_SET) {
-      group_.Together([&] { Share(order); });
+      if (command.has_store()) {
+        group_.communicator.Receive(*backend_, matrix.owner, bytes, 0);
+      } else {
+        group_.communicator.Send(*backend_, matrix.owner, bytes, 0);
+      }
+      group_.communicator.Join(*backend_);
+    } else if (command.action_case() != Command::ACTION_NOT_SET) {
+      group_.votes.Together([&] { ExecuteOnAll(command); });
     }
   }
 
-  void Share(const Order& order) {
-    if (order.has_allocate()) {
-      matrices_[order.id()] =
-          AllocateSlice(group_, *backend_, wire::LayoutOf("head", order.allocate()));
-    } else if (order.has_hash()) {
-      HashTogether(group_, *backend_, matrices_.at(order.hash()));
-    } else if (order.has_plus()) {
-      const Order::Sum& sum = order.plus();
-      matrices_[order.id()] = SumOf(*backend_, matrices_.at(sum.first()),
-                                    sum.second() != 0 ? &matrices_.at(sum.second()) : nullptr,
-                                    static_cast<DType>(sum.dtype()));
-    } else if (order.has_add()) {
-      AddTo(*backend_, matrices_.at(order.add().first()), matrices_.at(order.add().second()));
-    } else if (order.has_forward()) {
-      Forward(order.id(), order.forward());
+  void ExecuteOnAll(const Command& command) {
+    if (command.has_allocate()) {
+      matrices_[command.id()] =
+          AllocateSlice(group_, *backend_, wire::LayoutOf("head", command.allocate()));
+    } else if (command.has_hash()) {
+      ShardedHash(group_, *backend_, matrices_.at(command.hash()));
+    } else if (command.has_plus()) {
+      const Command::Sum& sum = command.plus();
+      matrices_[command.id()] = SumOf(*backend_, matrices_.at(sum.first()),
+                                      sum.second() != 0 ? &matrices_.at(sum.second()) : nullptr,
+                                      static_cast<DType>(sum.dtype()));
+    } else if (command.has_add()) {
+      AddTo(*backend_, matrices_.at(command.add().first()), matrices_.at(command.add().second()));
+    } else if (command.has_forward()) {
+      Forward(command.id(), command.forward());
     } else {
       EngineContext context = context_;
-      context.accept_entries = order.backward().accept_entries();
+      context.accept_entries = command.backward().accept_entries();
       const EngineGradients gradients =
-          steps_.at(order.backward().step())
-              ->Backward({}, TensorsOf(order.backward().upstream()), context);
+          steps_.at(command.backward().step())
+              ->Backward({}, TensorsOf(command.backward().upstream()), context);
       for (const auto& [name, gradient] : gradients.tensors) {
-        if (gradient.slice) matrices_[order.id()] = gradient;
+        if (gradient.slice) matrices_[command.id()] = gradient;
       }
     }
   }
 
-  void Forward(uint64_t id, const Order::Forward& order) {
-    if (!engine_) engine_.emplace(order.workspace_bytes());
-    Request request{order.loss(), TensorsOf(order.inputs()), {}, order.execution()};
-    for (const auto& [name, dtype] : order.gradients()) {
+  void Forward(uint64_t id, const Command::Forward& command) {
+    if (!engine_) engine_.emplace(command.workspace_bytes());
+    Request request{command.loss(), TensorsOf(command.inputs()), {}, command.execution()};
+    for (const auto& [name, dtype] : command.gradients()) {
       request.gradients[name] = static_cast<DType>(dtype);
     }
-    if (order.has_sampling()) request.sampling = order.sampling();
-    EngineResult result = ForwardTogether(group_, *engine_, std::move(request), context_);
+    if (command.has_sampling()) request.sampling = command.sampling();
+    EngineResult result = ShardedForward(group_, *engine_, std::move(request), context_);
     if (result.step) steps_[id] = std::move(result.step);
   }
 
-  TensorMap TensorsOf(const google::protobuf::Map<std::string, talk::Input>& inputs) {
+  TensorMap TensorsOf(const google::protobuf::Map<std::string, control::Input>& inputs) {
     TensorMap tensors;
     for (const auto& [name, input] : inputs) {
       Tensor& tensor = tensors[name] =
           input.matrix() != 0 ? matrices_.at(input.matrix())
                               : Allocated(*backend_, wire::LayoutOf(name, input.layout()));
       if (!input.has_head()) continue;
-      const talk::Input::Head& given = input.head();
+      const control::Input::Head& given = input.head();
       NamedHead head{given.name(), "", std::nullopt, given.logit_scale(), given.softcap()};
       if (given.has_bias()) head.bias = Allocated(*backend_, wire::LayoutOf("bias", given.bias()));
       tensor.head = std::make_shared<NamedHead>(std::move(head));

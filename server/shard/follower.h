@@ -5,8 +5,8 @@
 
 namespace lossd::shard {
 
-// Joins the group and does as the leader says. Returns when it is dismissed, and throws if the
-// group is lost.
+// Joins the group and executes the leader's commands. Returns when the leader shuts the group down,
+// and throws if a rank is lost.
 void Follow(const Options& options);
 
 }  // namespace lossd::shard

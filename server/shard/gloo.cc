@@ -35,9 +35,9 @@ class Gloo : public Collectives {
   Gloo(const Options& options, const std::string& host, const Exchange& exchange) {
     auto device = gloo::transport::tcp::CreateDevice(host.c_str());
     const auto context = std::make_shared<gloo::rendezvous::Context>(options.rank, options.size);
-    // Later than the watch, which can say which rank is at fault.
+    // Longer than the Watchdog's timeout, as only its error says which rank is at fault.
     context->setTimeout(std::chrono::ceil<std::chrono::milliseconds>(
-        In(options.timeout_seconds + 1) - Clock::now()));
+        SecondsFromNow(options.timeout_seconds + 1) - Clock::now()));
     Store store(exchange);
     context->connectFullMesh(store, device);
     context_ = context;

@@ -13,13 +13,14 @@
 namespace lossd::shard {
 namespace {
 
-void Announce(const TensorMap& tensors, google::protobuf::Map<std::string, talk::Input>& inputs) {
+void Announce(const TensorMap& tensors,
+              google::protobuf::Map<std::string, control::Input>& inputs) {
   for (const auto& [name, tensor] : tensors) {
-    talk::Input& input = inputs[name];
+    control::Input& input = inputs[name];
     wire::SetLayout(tensor, *input.mutable_layout());
     if (tensor.slice) input.set_matrix(IdOf(tensor));
     if (!tensor.head) continue;
-    talk::Input::Head& head = *input.mutable_head();
+    control::Input::Head& head = *input.mutable_head();
     head.set_name(tensor.head->name);
     head.set_logit_scale(tensor.head->logit_scale);
     head.set_softcap(tensor.head->softcap);
@@ -27,9 +28,11 @@ void Announce(const TensorMap& tensors, google::protobuf::Map<std::string, talk:
   }
 }
 
-class LeadingStep : public EngineStep {
+// The step that the service holds. Its Backward commands the followers to run theirs, and
+// destroying it releases theirs.
+class LeaderStep : public EngineStep {
  public:
-  explicit LeadingStep(Orders& orders) : orders_(orders), id_(orders) {}
+  explicit LeaderStep(CommandQueue& commands) : commands_(commands), id_(commands) {}
 
   uint64_t id() const { return id_.number(); }
   void SetOwn(std::shared_ptr<EngineStep> own) { own_ = std::move(own); }
@@ -38,13 +41,13 @@ class LeadingStep : public EngineStep {
 
   EngineGradients Backward(const TensorMap& inputs, const TensorMap& upstream,
                            const EngineContext& context) override {
-    talk::Order order;
-    order.mutable_backward()->set_step(id());
-    order.mutable_backward()->set_accept_entries(context.accept_entries);
-    Announce(upstream, *order.mutable_backward()->mutable_upstream());
+    control::Command command;
+    command.mutable_backward()->set_step(id());
+    command.mutable_backward()->set_accept_entries(context.accept_entries);
+    Announce(upstream, *command.mutable_backward()->mutable_upstream());
     EngineGradients gradients;
     Tensor* of_head = nullptr;
-    const Tensor spread = MakeSpread(orders_, order, [&] {
+    const Tensor spread = MakeSpread(commands_, command, [&] {
       gradients = own_->Backward(inputs, upstream, context);
       for (auto& [name, gradient] : gradients.tensors) {
         if (gradient.slice) of_head = &gradient;
@@ -56,8 +59,8 @@ class LeadingStep : public EngineStep {
   }
 
  private:
-  Orders& orders_;
-  Orders::Id id_;
+  CommandQueue& commands_;
+  CommandQueue::Id id_;
   std::shared_ptr<EngineStep> own_;
 };
 
@@ -69,7 +72,7 @@ bool IsSharded(const Request& request) {
 }
 
 Leader::Leader(const Link& listener, const Options& options)
-    : group_(options, Admit(listener, options)), orders_(group_) {}
+    : group_(options, Admit(listener, options)), commands_(group_) {}
 
 Tensor Leader::Place(Backend& backend, const std::string& name, const Tensor& layout) {
   if (!IsWeight(layout)) return Allocated(backend, layout);
@@ -77,18 +80,18 @@ Tensor Leader::Place(Backend& backend, const std::string& name, const Tensor& la
     Refuse("{}.shape: got {}, want at least a row for each of the server's {} ranks", name,
            lossd::Describe(layout.shape), size());
   }
-  talk::Order order;
-  wire::SetLayout(layout, *order.mutable_allocate());
-  return MakeSpread(orders_, order, [&] { return AllocateSlice(group_, backend, layout); });
+  control::Command command;
+  wire::SetLayout(layout, *command.mutable_allocate());
+  return MakeSpread(commands_, command, [&] { return AllocateSlice(group_, backend, layout); });
 }
 
 EngineResult Leader::Forward(StepRunner& engine, const Request& request,
                              const EngineContext& context) {
   if (!IsSharded(request)) return engine.Forward(request, context);
-  const auto step = std::make_shared<LeadingStep>(orders_);
-  talk::Order order;
-  order.set_id(step->id());
-  talk::Order::Forward& forward = *order.mutable_forward();
+  const auto step = std::make_shared<LeaderStep>(commands_);
+  control::Command command;
+  command.set_id(step->id());
+  control::Command::Forward& forward = *command.mutable_forward();
   *forward.mutable_loss() = request.loss;
   *forward.mutable_execution() = request.execution;
   if (request.sampling) *forward.mutable_sampling() = *request.sampling;
@@ -99,18 +102,18 @@ EngineResult Leader::Forward(StepRunner& engine, const Request& request,
   forward.set_workspace_bytes(engine.workspace_bytes());
 
   EngineResult result;
-  orders_.ToAll(order, [&] { result = ForwardTogether(group_, engine, request, context); });
+  commands_.ToAll(command, [&] { result = ShardedForward(group_, engine, request, context); });
   if (result.step) step->SetOwn(std::exchange(result.step, step));
   return result;
 }
 
 void Leader::Describe(v1::StatusResponse& status) {
-  for (const Member& member : group_.members()) {
+  for (const Peer& peer : group_.control.peers()) {
     v1::StatusResponse::Rank& rank = *status.add_ranks();
-    rank.set_device(member.device);
-    rank.set_healthy(watch().Healthy(member.rank));
+    rank.set_device(peer.device);
+    rank.set_healthy(watchdog().Healthy(peer.rank));
   }
-  for (const auto& [name, traffic] : group_.traffic()) {
+  for (const auto& [name, traffic] : group_.communicator.traffic()) {
     v1::StatusResponse::Collective& collective = *status.add_collectives();
     collective.set_name(name);
     collective.set_calls(traffic.calls);

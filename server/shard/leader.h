@@ -3,20 +3,22 @@
 
 #include "engine/runner.h"
 #include "lossd/v1/service.pb.h"
-#include "server/shard/orders.h"
+#include "server/shard/command_queue.h"
 
 namespace lossd::shard {
 
-// Thread-safe. It must outlive the tensors and steps that it gives out.
+// Turns the service's operations into commands for all ranks, and does rank 0's share of each. The
+// Host owns it, and it must outlive the tensors and steps that it gives out. Thread-safe.
 class Leader {
  public:
   // Returns once all ranks have joined through `listener`.
   Leader(const Link& listener, const Options& options);
 
-  int size() const { return group_.count(); }
-  Watch& watch() { return group_.watch(); }
+  int size() const { return group_.size; }
+  Watchdog& watchdog() { return group_.control.watchdog(); }
 
-  // A PlaceHead. What cannot be a head stays whole, for the checks that follow to refuse.
+  // A PlaceHead: allocates a slice on each rank. A tensor that cannot be a head is allocated whole
+  // on this rank, and the checks of the request refuse it later.
   Tensor Place(Backend& backend, const std::string& name, const Tensor& layout);
 
   // A request without a spread head runs on this rank alone.
@@ -27,7 +29,7 @@ class Leader {
 
  private:
   Group group_;
-  Orders orders_;
+  CommandQueue commands_;
 };
 
 bool IsSharded(const Request& request);

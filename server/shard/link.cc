@@ -17,7 +17,7 @@ namespace {
 
 using Addresses = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 
-[[noreturn]] void Broken(const std::string& cause) { throw Error(Code::kUnavailable, cause); }
+[[noreturn]] void FailLink(const std::string& cause) { throw Error(Code::kUnavailable, cause); }
 
 Addresses Resolve(const std::string& address) {
   const size_t colon = address.rfind(':');
@@ -32,7 +32,7 @@ Addresses Resolve(const std::string& address) {
   const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
   if (const int status = getaddrinfo(host.c_str(), port.c_str(), &hints, &found); status != 0) {
-    Broken(fmt::format("cannot resolve {}: {}", host, gai_strerror(status)));
+    FailLink(fmt::format("cannot resolve {}: {}", host, gai_strerror(status)));
   }
   return {found, freeaddrinfo};
 }
@@ -85,7 +85,7 @@ Link Link::Listen(const std::string& address) {
     }
     cause = errno;
   }
-  Broken(fmt::format("--rendezvous: cannot listen on {}: {}", address, std::strerror(cause)));
+  FailLink(fmt::format("--rendezvous: cannot listen on {}: {}", address, std::strerror(cause)));
 }
 
 Link Link::Connect(const std::string& address, Clock::time_point deadline) {
@@ -104,7 +104,7 @@ Link Link::Connect(const std::string& address, Clock::time_point deadline) {
     }
     if (cause == 0) return link;
   }
-  Broken(std::strerror(cause));
+  FailLink(std::strerror(cause));
 }
 
 Link Link::Accept() const {
@@ -133,7 +133,7 @@ void Link::Send(const google::protobuf::MessageLite& message) const {
     } else if (errno == EAGAIN || errno == EINTR) {
       Await(socket_, POLLOUT, Clock::time_point::max());
     } else {
-      Broken("it closed its connection");
+      FailLink("it closed its connection");
     }
   }
 }
@@ -142,10 +142,10 @@ void Link::Receive(google::protobuf::MessageLite& message, Clock::time_point dea
                    uint32_t most_bytes) const {
   uint32_t size = 0;
   Read(&size, sizeof size, deadline);
-  if (ntohl(size) > most_bytes) Broken("it speaks another protocol");
+  if (ntohl(size) > most_bytes) FailLink("it speaks another protocol");
   std::string bytes(ntohl(size), '\0');
   Read(bytes.data(), bytes.size(), deadline);
-  if (!message.ParseFromString(bytes)) Broken("it speaks another protocol");
+  if (!message.ParseFromString(bytes)) FailLink("it speaks another protocol");
 }
 
 void Link::Read(void* to, size_t bytes, Clock::time_point deadline) const {
@@ -154,13 +154,13 @@ void Link::Read(void* to, size_t bytes, Clock::time_point deadline) const {
     if (got > 0) {
       done += got;
     } else if (got == 0 || (errno != EAGAIN && errno != EINTR)) {
-      Broken("it closed its connection");
+      FailLink("it closed its connection");
     } else if (!Ready(deadline)) {
-      Broken("it did not answer in time");
+      FailLink("it did not answer in time");
     }
   }
 }
 
-void Link::Cut() const { shutdown(socket_, SHUT_RDWR); }
+void Link::Shutdown() const { shutdown(socket_, SHUT_RDWR); }
 
 }  // namespace lossd::shard

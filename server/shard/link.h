@@ -9,7 +9,8 @@
 
 namespace lossd::shard {
 
-// Failures throw kUnavailable.
+// Owns a listening or a connected socket. Each message is a protobuf after its length in four
+// bytes. Failures throw kUnavailable.
 class Link {
  public:
   static constexpr uint32_t kLargestMessage = 64 << 20;
@@ -22,12 +23,12 @@ class Link {
   // Both take HOST:PORT. Port 0 picks a free one.
   static Link Listen(const std::string& address);
   static Link Connect(const std::string& address, Clock::time_point deadline);
-  // Absent if the caller has left again.
+  // An empty Link if the caller has hung up in the meantime.
   Link Accept() const;
 
   explicit operator bool() const { return socket_ >= 0; }
   int socket() const { return socket_; }
-  // Of this end, in numbers.
+  // This end's numeric host, and that with its port.
   std::string host() const;
   std::string address() const;
 
@@ -37,7 +38,7 @@ class Link {
   void Receive(google::protobuf::MessageLite& message, Clock::time_point deadline,
                uint32_t most_bytes = kLargestMessage) const;
   // Fails all calls at both ends, now and later. Thread-safe.
-  void Cut() const;
+  void Shutdown() const;
 
  private:
   void Read(void* to, size_t bytes, Clock::time_point deadline) const;

@@ -18,9 +18,11 @@ Tensor OwnPart(Tensor tensor) {
   return tensor;
 }
 
+// Holds the leader's slice, and the id of the followers'. The Tensors that refer to it own it.
 class SpreadMatrix : public Spread {
  public:
-  explicit SpreadMatrix(Orders& orders) : orders_(orders), group_(orders.group()), id_(orders) {}
+  explicit SpreadMatrix(CommandQueue& commands)
+      : commands_(commands), group_(commands.group()), id_(commands) {}
 
   uint64_t id() const { return id_.number(); }
   void SetOwn(const Tensor& own) { own_ = own; }
@@ -30,11 +32,11 @@ class SpreadMatrix : public Spread {
       backend.Copy(piece.here.data(), static_cast<const char*>(from) + piece.skipped,
                    piece.here.size());
       if (piece.rank == 0) return;
-      talk::Order order;
-      *order.mutable_store() = piece.part;
-      orders_.ToOne(piece.rank, order, [&] {
-        group_.Send(backend, piece.owner, piece.here, piece.rank);
-        group_.Join(backend);
+      control::Command command;
+      *command.mutable_store() = piece.part;
+      commands_.ToOne(piece.rank, command, [&] {
+        group_.communicator.Send(backend, piece.owner, piece.here, piece.rank);
+        group_.communicator.Join(backend);
       });
     });
   }
@@ -42,11 +44,11 @@ class SpreadMatrix : public Spread {
   void Load(Backend& backend, int64_t offset, void* to, int64_t bytes) override {
     ForPieces(backend, offset, bytes, [&](const Piece& piece) {
       if (piece.rank > 0) {
-        talk::Order order;
-        *order.mutable_load() = piece.part;
-        orders_.ToOne(piece.rank, order, [&] {
-          group_.Receive(backend, piece.owner, piece.here, piece.rank);
-          group_.Join(backend);
+        control::Command command;
+        *command.mutable_load() = piece.part;
+        commands_.ToOne(piece.rank, command, [&] {
+          group_.communicator.Receive(backend, piece.owner, piece.here, piece.rank);
+          group_.communicator.Join(backend);
         });
       }
       backend.Copy(static_cast<char*>(to) + piece.skipped, piece.here.data(), piece.here.size());
@@ -54,33 +56,33 @@ class SpreadMatrix : public Spread {
   }
 
   Digest Hash(Backend& backend) override {
-    talk::Order order;
-    order.set_hash(id());
+    control::Command command;
+    command.set_hash(id());
     Digest digest;
-    orders_.ToAll(order, [&] { digest = HashTogether(group_, backend, own_); });
+    commands_.ToAll(command, [&] { digest = ShardedHash(group_, backend, own_); });
     return digest;
   }
 
   Tensor Plus(Backend& backend, const Tensor* other, DType dtype) override {
-    talk::Order order;
-    order.mutable_plus()->set_first(id());
-    order.mutable_plus()->set_second(other != nullptr ? IdOf(*other) : 0);
-    order.mutable_plus()->set_dtype(static_cast<int>(dtype));
-    return MakeSpread(orders_, order, [&] { return SumOf(backend, own_, other, dtype); });
+    control::Command command;
+    command.mutable_plus()->set_first(id());
+    command.mutable_plus()->set_second(other != nullptr ? IdOf(*other) : 0);
+    command.mutable_plus()->set_dtype(static_cast<int>(dtype));
+    return MakeSpread(commands_, command, [&] { return SumOf(backend, own_, other, dtype); });
   }
 
   // It allocates nothing, so only a broken device can fail it on some ranks alone.
   void Add(Backend& backend, const Tensor& other) override {
-    talk::Order order;
-    order.mutable_add()->set_first(id());
-    order.mutable_add()->set_second(IdOf(other));
-    orders_.ToAll(order, [&] { AddTo(backend, own_, other); });
+    control::Command command;
+    command.mutable_add()->set_first(id());
+    command.mutable_add()->set_second(IdOf(other));
+    commands_.ToAll(command, [&] { AddTo(backend, own_, other); });
   }
 
  private:
   struct Piece {
     int rank;
-    talk::Order::Part part;
+    control::Command::Part part;
     int64_t skipped;       // of the bytes that were asked for
     std::span<char> here;  // the leader's own rows, or room for another rank's
     Buffer owner;
@@ -90,8 +92,8 @@ class SpreadMatrix : public Spread {
                  const std::function<void(const Piece&)>& move) {
     const int64_t row_bytes = own_.cols() * SizeOf(own_.dtype);
     try {
-      for (int rank = 0; rank < group_.count(); ++rank) {
-        const Slice slice = SliceOf(own_.rows(), rank, group_.count());
+      for (int rank = 0; rank < group_.size; ++rank) {
+        const Slice slice = SliceOf(own_.rows(), rank, group_.size);
         const int64_t end = std::min(offset + bytes, slice.end() * row_bytes);
         for (int64_t at = std::max(offset, slice.first * row_bytes); at < end; at += kRelayBytes) {
           const int64_t size = std::min(kRelayBytes, end - at);
@@ -111,20 +113,21 @@ class SpreadMatrix : public Spread {
     backend.Synchronize();
   }
 
-  Orders& orders_;
+  CommandQueue& commands_;
   Group& group_;
-  Orders::Id id_;
+  CommandQueue::Id id_;
   Tensor own_;
 };
 
 }  // namespace
 
-Tensor MakeSpread(Orders& orders, talk::Order order, const std::function<Tensor()>& make) {
+Tensor MakeSpread(CommandQueue& commands, control::Command command,
+                  const std::function<Tensor()>& make) {
   // First, so that ranks which have made theirs free it if another fails.
-  auto spread = std::make_shared<SpreadMatrix>(orders);
-  order.set_id(spread->id());
+  auto spread = std::make_shared<SpreadMatrix>(commands);
+  command.set_id(spread->id());
   Tensor tensor;
-  orders.ToAll(std::move(order), [&] { tensor = make(); });
+  commands.ToAll(std::move(command), [&] { tensor = make(); });
   spread->SetOwn(OwnPart(tensor));
   tensor.spread = std::move(spread);
   return tensor;

@@ -2,12 +2,14 @@
 #pragma once
 
 #include "kernels/spread.h"
-#include "server/shard/orders.h"
+#include "server/shard/command_queue.h"
 
 namespace lossd::shard {
 
-// Makes a matrix of which `make` gives this rank's slice, and `order` the others'.
-Tensor MakeSpread(Orders& orders, talk::Order order, const std::function<Tensor()>& make);
+// Makes a spread matrix: `make` returns this rank's slice, and `command` has the others make
+// theirs.
+Tensor MakeSpread(CommandQueue& commands, control::Command command,
+                  const std::function<Tensor()>& make);
 
 // The number by which the other ranks know it.
 uint64_t IdOf(const Tensor& matrix);

@@ -11,7 +11,7 @@ namespace lossd::shard {
 
 using Clock = std::chrono::steady_clock;
 
-inline Clock::time_point In(double seconds) {
+inline Clock::time_point SecondsFromNow(double seconds) {
   const std::chrono::duration<double> time(std::min(seconds, 1e8));
   return Clock::now() + std::chrono::duration_cast<Clock::duration>(time);
 }

@@ -41,14 +41,14 @@ void Processes::Check() const {
 
 void Processes::End(Clock::time_point deadline) {
   const auto reap = [this](Clock::time_point until) {
-    for (;; std::this_thread::sleep_until(In(0.005))) {
+    for (;; std::this_thread::sleep_until(SecondsFromNow(0.005))) {
       std::erase_if(children_, [](pid_t child) { return waitpid(child, nullptr, WNOHANG) != 0; });
       if (children_.empty() || Clock::now() > until) return;
     }
   };
   reap(deadline);
   for (const pid_t child : children_) kill(child, SIGKILL);
-  reap(In(5));  // One that is stuck in the driver must not keep this process too.
+  reap(SecondsFromNow(5));  // One that is stuck in the driver must not keep this process too.
 }
 
 }  // namespace lossd::shard

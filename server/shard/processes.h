@@ -10,7 +10,8 @@
 
 namespace lossd::shard {
 
-// The system kills them if the thread that started them ends, however that happens.
+// The child processes of a Host. The system kills them if the thread that started them ends,
+// however that happens.
 class Processes {
  public:
   Processes() = default;

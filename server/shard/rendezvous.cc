@@ -16,9 +16,9 @@ namespace lossd::shard {
 namespace {
 
 constexpr double kPollSeconds = 0.1;
-// What a caller that has proved nothing yet can cost the leader.
-constexpr double kGreetingSeconds = 5;
-constexpr uint32_t kGreetingBytes = 4096;
+// The time and memory that a caller can cost the leader before it has authenticated.
+constexpr double kHandshakeSeconds = 5;
+constexpr uint32_t kHandshakeBytes = 4096;
 
 // The secret itself never crosses the link. The role keeps one side's proof from serving the other.
 std::string Proof(const Options& options, const std::string& role, const std::string& nonce,
@@ -44,69 +44,67 @@ std::string BuildOf(Device device) {
                      backend->fused() != nullptr ? backend->fused()->name() : backend->name());
 }
 
-Link& SlotOf(Member& member, bool heartbeat) {
-  return heartbeat ? member.heartbeat : member.orders;
-}
+Link& SlotOf(Peer& peer, bool heartbeat) { return heartbeat ? peer.heartbeat : peer.control; }
 
-// A rank says nothing until the group is complete, so anything to read is its end.
+// A rank sends nothing until the group is complete, so a readable link is one that it has closed.
 bool Present(const Link& link) { return link && !link.Ready(Clock::now()); }
 
-std::string Objection(const talk::Hello& hello, const Options& options,
-                      std::vector<Member>& members) {
+std::string RefusalFor(const control::Hello& hello, const Options& options,
+                       std::vector<Peer>& peers) {
   if (const std::string build = BuildOf(options.device); hello.build() != build) {
     return fmt::format("got {}, want {} as on rank 0", hello.build(), build);
   }
   if (hello.size() != options.size || hello.rank() < 1 || hello.rank() >= options.size) {
     return fmt::format("--world-size: got {}, want {} as on rank 0", hello.size(), options.size);
   }
-  if (Present(SlotOf(members[hello.rank() - 1], hello.heartbeat()))) {
+  if (Present(SlotOf(peers[hello.rank() - 1], hello.heartbeat()))) {
     return fmt::format("--rank: got {}, which has joined already", hello.rank());
   }
   return "";
 }
 
-void Greet(Link link, const Options& options, std::vector<Member>& members) {
-  talk::Challenge challenge;
+void Authenticate(Link link, const Options& options, std::vector<Peer>& peers) {
+  control::Challenge challenge;
   challenge.set_nonce(RandomBytes());
   link.Send(challenge);
-  talk::Claim claim;
-  link.Receive(claim, In(kGreetingSeconds), kGreetingBytes);
-  talk::Hello hello;
-  talk::Answer answer;
+  control::Claim claim;
+  link.Receive(claim, SecondsFromNow(kHandshakeSeconds), kHandshakeBytes);
+  control::Hello hello;
+  control::Answer answer;
   if (Same(claim.proof(), Proof(options, "rank", challenge.nonce(), claim.hello())) &&
       hello.ParseFromString(claim.hello())) {
     answer.set_proof(Proof(options, "leader", hello.nonce(), claim.hello()));
-    answer.set_refusal(Objection(hello, options, members));
+    answer.set_refusal(RefusalFor(hello, options, peers));
   } else {
     answer.set_refusal("its secret differs");
   }
   link.Send(answer);
   if (!answer.refusal().empty()) throw Error(Code::kUnauthenticated, answer.refusal());
-  Member& member = members[hello.rank() - 1];
-  member.device = hello.device();
-  SlotOf(member, hello.heartbeat()) = std::move(link);
-  if (hello.heartbeat()) spdlog::info("rank {} has joined", member.rank);
+  Peer& peer = peers[hello.rank() - 1];
+  peer.device = hello.device();
+  SlotOf(peer, hello.heartbeat()) = std::move(link);
+  if (hello.heartbeat()) spdlog::info("rank {} has joined", peer.rank);
 }
 
 // Throws kUnavailable if it is worth another try.
-Link Call(const Options& options, const std::string& build, bool heartbeat) {
-  Link link = Link::Connect(options.rendezvous, In(kGreetingSeconds));
-  const auto deadline = In(6 * kGreetingSeconds);
-  talk::Challenge challenge;
-  link.Receive(challenge, deadline, kGreetingBytes);
-  talk::Hello hello;
+Link Dial(const Options& options, const std::string& build, bool heartbeat) {
+  Link link = Link::Connect(options.rendezvous, SecondsFromNow(kHandshakeSeconds));
+  const auto deadline = SecondsFromNow(6 * kHandshakeSeconds);
+  control::Challenge challenge;
+  link.Receive(challenge, deadline, kHandshakeBytes);
+  control::Hello hello;
   hello.set_rank(options.rank);
   hello.set_size(options.size);
   hello.set_heartbeat(heartbeat);
   hello.set_device(options.device.name());
   hello.set_build(build);
   hello.set_nonce(RandomBytes());
-  talk::Claim claim;
+  control::Claim claim;
   claim.set_hello(hello.SerializeAsString());
   claim.set_proof(Proof(options, "rank", challenge.nonce(), claim.hello()));
   link.Send(claim);
-  talk::Answer answer;
-  link.Receive(answer, deadline, kGreetingBytes);
+  control::Answer answer;
+  link.Receive(answer, deadline, kHandshakeBytes);
   if (!Same(answer.proof(), Proof(options, "leader", hello.nonce(), claim.hello()))) {
     Fail(Code::kUnauthenticated, "--group-secret-file: rank 0 at {} has another secret",
          options.rendezvous);
@@ -125,13 +123,13 @@ std::string RandomBytes() {
   return bytes;
 }
 
-std::vector<Member> Admit(const Link& listener, const Options& options) {
-  std::vector<Member> members(options.size - 1);
-  for (int rank = 1; rank < options.size; ++rank) members[rank - 1].rank = rank;
-  for (const auto deadline = In(options.join_seconds);;) {
+std::vector<Peer> Admit(const Link& listener, const Options& options) {
+  std::vector<Peer> peers(options.size - 1);
+  for (int rank = 1; rank < options.size; ++rank) peers[rank - 1].rank = rank;
+  for (const auto deadline = SecondsFromNow(options.join_seconds);;) {
     std::vector<int> missing;
-    for (const Member& member : members) {
-      if (!Present(member.orders) || !Present(member.heartbeat)) missing.push_back(member.rank);
+    for (const Peer& peer : peers) {
+      if (!Present(peer.control) || !Present(peer.heartbeat)) missing.push_back(peer.rank);
     }
     if (missing.empty()) break;
     if (Clock::now() > deadline) {
@@ -139,28 +137,29 @@ std::vector<Member> Admit(const Link& listener, const Options& options) {
            options.join_seconds, fmt::join(missing, ", "));
     }
     options.while_joining();
-    Link link = listener.Ready(In(kPollSeconds)) ? listener.Accept() : Link();
+    Link link = listener.Ready(SecondsFromNow(kPollSeconds)) ? listener.Accept() : Link();
     try {
-      if (link) Greet(std::move(link), options, members);
+      if (link) Authenticate(std::move(link), options, peers);
     } catch (const Error& error) {
       spdlog::warn("turned a caller away from the rendezvous: {}", error.what());
     }
   }
-  for (const Member& member : members) member.orders.Send(talk::Order());
-  return members;
+  // An empty command tells the ranks that the group is complete.
+  for (const Peer& peer : peers) peer.control.Send(control::Command());
+  return peers;
 }
 
-std::vector<Member> Join(const Options& options) {
+std::vector<Peer> Join(const Options& options) {
   const std::string build = BuildOf(options.device);
-  std::vector<Member> leader(1);
-  for (const auto deadline = In(options.join_seconds);;) {
+  std::vector<Peer> leader(1);
+  for (const auto deadline = SecondsFromNow(options.join_seconds);;) {
     try {
-      leader[0] = {0, "", Call(options, build, false), Call(options, build, true)};
-      while (!leader[0].orders.Ready(In(kPollSeconds)) && Clock::now() < deadline) {
+      leader[0] = {0, "", Dial(options, build, false), Dial(options, build, true)};
+      while (!leader[0].control.Ready(SecondsFromNow(kPollSeconds)) && Clock::now() < deadline) {
         options.while_joining();
       }
-      talk::Order start;
-      leader[0].orders.Receive(start, deadline);
+      control::Command start;
+      leader[0].control.Receive(start, deadline);
       return leader;
     } catch (const Error& error) {
       if (error.code() != Code::kUnavailable) throw;
@@ -171,7 +170,7 @@ std::vector<Member> Join(const Options& options) {
     }
     leader[0] = {};
     options.while_joining();
-    std::this_thread::sleep_until(In(kPollSeconds));
+    std::this_thread::sleep_until(SecondsFromNow(kPollSeconds));
   }
 }
 

@@ -44,16 +44,16 @@ Slice SliceOf(int64_t rows, int rank, int ranks) {
 }
 
 Tensor AllocateSlice(const Group& group, Backend& backend, Tensor layout) {
-  layout.slice = SliceOf(layout.rows(), group.rank(), group.count());
+  layout.slice = SliceOf(layout.rows(), group.rank, group.size);
   return Allocated(backend, std::move(layout));
 }
 
-Digest HashTogether(Group& group, Backend& backend, const Tensor& matrix) {
+Digest ShardedHash(Group& group, Backend& backend, const Tensor& matrix) {
   SliceHash part = HashSlice(backend, matrix);
   Digest total;
   std::map<int64_t, uint64_t> words;
   for (const std::string& bytes :
-       group.Meet("hash", {reinterpret_cast<const char*>(&part), sizeof part})) {
+       group.votes.AllGather("hash", {reinterpret_cast<const char*>(&part), sizeof part})) {
     bytes.copy(reinterpret_cast<char*>(&part), sizeof part);
     total.Merge(part.inner);
     for (const SliceHash::Edge& edge : part.edges) {
@@ -64,36 +64,36 @@ Digest HashTogether(Group& group, Backend& backend, const Tensor& matrix) {
   return total;
 }
 
-Tensor CutLike(Group& group, Backend& backend, const Tensor& wide, int64_t rows) {
-  const int ranks = group.count();
+Tensor Reshard(Group& group, Backend& backend, const Tensor& wide, int64_t rows) {
+  const int ranks = group.size;
   const auto wanted = [&](int rank) {
     Slice slice = SliceOf(rows, rank, ranks);
     if (rank == ranks - 1) slice.rows = wide.rows() - slice.first;
     return slice;
   };
   Tensor cut = wide;
-  cut.slice = wanted(group.rank());
+  cut.slice = wanted(group.rank);
   cut = Allocated(backend, cut);
-  group.Meet("cut");
+  group.votes.Barrier("cut");
   for (int from = 0; from < ranks; ++from) {
     for (int to = 0; to < ranks; ++to) {
       const Slice has = SliceOf(wide.rows(), from, ranks);
       const int64_t first = std::max(has.first, wanted(to).first);
       const int64_t bytes = (std::min(has.end(), wanted(to).end()) - first) * RowBytes(wide);
-      if (bytes <= 0 || (from != group.rank() && to != group.rank())) continue;
+      if (bytes <= 0 || (from != group.rank && to != group.rank)) continue;
       const auto part = [&](const Tensor& of) {
         return BytesOf(of).subspan((first - of.held().first) * RowBytes(of), bytes);
       };
       if (from == to) {
         backend.Copy(part(cut).data(), part(wide).data(), bytes);
-      } else if (from == group.rank()) {
-        group.Send(backend, wide.owner, part(wide), to);
+      } else if (from == group.rank) {
+        group.communicator.Send(backend, wide.owner, part(wide), to);
       } else {
-        group.Receive(backend, cut.owner, part(cut), from);
+        group.communicator.Receive(backend, cut.owner, part(cut), from);
       }
     }
   }
-  group.Join(backend);
+  group.communicator.Join(backend);
   return cut;
 }
 

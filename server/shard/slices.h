@@ -13,11 +13,11 @@ Slice SliceOf(int64_t rows, int rank, int ranks);
 Tensor AllocateSlice(const Group& group, Backend& backend, Tensor layout);
 
 // What the whole matrix would hash to on one device.
-Digest HashTogether(Group& group, Backend& backend, const Tensor& matrix);
+Digest ShardedHash(Group& group, Backend& backend, const Tensor& matrix);
 
-// A copy of `wide` that is cut where a head of `rows` rows is, with the extra rows on the last
-// rank. Only the rows near the cuts cross a link.
-Tensor CutLike(Group& group, Backend& backend, const Tensor& wide, int64_t rows);
+// A copy of `wide` whose slices begin where those of a head of `rows` rows do. The last rank gets
+// the extra rows. Only the rows near the boundaries move between ranks.
+Tensor Reshard(Group& group, Backend& backend, const Tensor& wide, int64_t rows);
 
 inline std::span<char> BytesOf(const Tensor& tensor) {
   return {static_cast<char*>(tensor.data), static_cast<size_t>(tensor.held_bytes())};

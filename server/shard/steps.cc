@@ -12,10 +12,11 @@ namespace {
 // The first rows are scored while later pieces arrive.
 constexpr int64_t kPieceBytes = 64 << 20;
 
-// The broadcast of a call's tensors.
-class Arrivals {
+// Broadcasts the leader's copies of a call's tensors, except the heads, which are already spread.
+// Construction starts it, smallest tensor first and the large ones piece by piece in turn.
+class InputBroadcast {
  public:
-  Arrivals(Group& group, Backend& backend, const TensorMap& tensors) : backend_(backend) {
+  InputBroadcast(Group& group, Backend& backend, const TensorMap& tensors) : backend_(backend) {
     std::vector<std::pair<std::string, Tensor>> all;
     for (const auto& [name, tensor] : tensors) {
       if (!tensor.slice) all.emplace_back(name, OnDevice(backend, tensor));
@@ -24,13 +25,13 @@ class Arrivals {
     std::stable_sort(all.begin(), all.end(), [](const auto& a, const auto& b) {
       return a.second.bytes() < b.second.bytes();
     });
-    group.Meet("broadcast");
+    group.votes.Barrier("broadcast");
     for (int64_t at = 0; !all.empty() && at < all.back().second.bytes(); at += kPieceBytes) {
       for (const auto& [name, tensor] : all) {
         const int64_t bytes = std::min(kPieceBytes, tensor.bytes() - at);
         if (bytes <= 0) continue;
-        pieces_[name].push_back(
-            group.Broadcast(backend, tensor.owner, BytesOf(tensor).subspan(at, bytes)));
+        pieces_[name].push_back(group.communicator.Broadcast(backend, tensor.owner,
+                                                             BytesOf(tensor).subspan(at, bytes)));
       }
     }
   }
@@ -54,17 +55,18 @@ void AlignTeacher(Group& group, Backend& backend, const Roles& roles, TensorMap&
   if (student == inputs.end() || teacher == inputs.end()) return;
   if (!student->second.slice || !teacher->second.slice) return;
   if (teacher->second.rows() <= student->second.rows()) return;
-  teacher->second = CutLike(group, backend, teacher->second, student->second.rows());
+  teacher->second = Reshard(group, backend, teacher->second, student->second.rows());
 }
 
 EngineContext Sharded(EngineContext context, Group& group) {
   context.await = nullptr;
   context.streamed = false;
-  context.communicator = &group;
-  context.votes = &group;
+  context.communicator = &group.communicator;
+  context.votes = &group.votes;
   return context;
 }
 
+// One rank's share of an open step. It keeps the broadcast inputs for Backward.
 class RankStep : public EngineStep {
  public:
   RankStep(Group& group, std::shared_ptr<EngineStep> step, TensorMap inputs)
@@ -75,8 +77,8 @@ class RankStep : public EngineStep {
   EngineGradients Backward(const TensorMap& /*inputs*/, const TensorMap& upstream,
                            const EngineContext& context) override {
     const std::unique_ptr<Backend> backend = OpenBackend(context.placement);
-    const Arrivals arrivals(group_, *backend, upstream);
-    group_.Join(*backend);
+    const InputBroadcast broadcast(group_, *backend, upstream);
+    group_.communicator.Join(*backend);
     return step_->Backward(inputs_, upstream, Sharded(context, group_));
   }
 
@@ -88,16 +90,16 @@ class RankStep : public EngineStep {
 
 }  // namespace
 
-EngineResult ForwardTogether(Group& group, StepRunner& engine, Request request,
-                             EngineContext context) {
+EngineResult ShardedForward(Group& group, StepRunner& engine, Request request,
+                            EngineContext context) {
   const std::unique_ptr<Backend> backend = OpenBackend(context.placement);
   AlignTeacher(group, *backend, RolesOf(request.loss), request.inputs);
-  const Arrivals arrivals(group, *backend, request.inputs);
+  const InputBroadcast broadcast(group, *backend, request.inputs);
   context = Sharded(std::move(context), group);
-  if (group.rank() > 0)
-    context.await = [&](const std::string& name, int64_t bytes) { arrivals.Await(name, bytes); };
+  if (group.rank > 0)
+    context.await = [&](const std::string& name, int64_t bytes) { broadcast.Await(name, bytes); };
   EngineResult result = engine.Forward(request, context);
-  group.Join(*backend);
+  group.communicator.Join(*backend);
   if (result.step) {
     result.step = std::make_shared<RankStep>(group, result.step, std::move(request.inputs));
   }

@@ -5,7 +5,8 @@
 
 namespace lossd {
 
-// For one thread at a time, which waits for the device before it lets another in.
+// The fp32 sum and its number of terms. Not thread-safe: a thread must wait for its device work on
+// the sum to end before another thread uses it.
 class Accumulator {
  public:
   int64_t terms() const { return terms_; }

@@ -28,13 +28,13 @@ void HeadCache::Hold(Entry& entry, const HeadPtr& head, Holder holder) {
 
 HeadPtr HeadCache::Use(Tenant tenant, const std::string& id, Holder holder) {
   HeadPtr head = Find(tenant, id, holder);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (head && !std::exchange(entries_.at({tenant, id}).fresh, false)) ++counts_[tenant].hits;
   return head;
 }
 
 HeadPtr HeadCache::Add(Tenant tenant, const std::string& id, Tensor weight, Holder holder) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto version = static_cast<uint64_t>(++counts_[tenant].misses);
   Entry& entry = entries_[{tenant, id}];
   HeadPtr head = entry.head.lock();
@@ -48,27 +48,27 @@ HeadPtr HeadCache::Add(Tenant tenant, const std::string& id, Tensor weight, Hold
 }
 
 HeadPtr HeadCache::Find(Tenant tenant, const std::string& id, Holder holder) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = entries_.find({tenant, id});
   HeadPtr head = found == entries_.end() ? nullptr : found->second.head.lock();
   if (head) Hold(found->second, head, holder);
   return head;
 }
 
-void HeadCache::LetGo(Tenant tenant, const std::string& id, Holder holder) {
-  const std::lock_guard lock(mutex_);
+void HeadCache::Release(Tenant tenant, const std::string& id, Holder holder) {
+  const MutexLock lock(mutex_);
   if (const auto found = entries_.find({tenant, id}); found != entries_.end()) {
     found->second.Drop(holder);
   }
 }
 
-void HeadCache::Forget(Holder holder) {
-  const std::lock_guard lock(mutex_);
+void HeadCache::ReleaseAll(Holder holder) {
+  const MutexLock lock(mutex_);
   for (auto& [key, entry] : entries_) entry.Drop(holder);
 }
 
 std::optional<int64_t> HeadCache::Claim(Tenant tenant, const std::string& id, const Progress& own) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::erase_if(uploads_, [](const auto& upload) { return upload.second.expired(); });
   auto& upload = uploads_[{tenant, id}];
   if (const Progress other = upload.lock()) return *other;
@@ -77,7 +77,7 @@ std::optional<int64_t> HeadCache::Claim(Tenant tenant, const std::string& id, co
 }
 
 void HeadCache::MakeRoom(int64_t bytes) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::erase_if(entries_, [](const auto& entry) { return entry.second.head.expired(); });
   std::map<uint64_t, Key> unpinned;
   for (const auto& [key, entry] : entries_) {
@@ -92,7 +92,7 @@ void HeadCache::MakeRoom(int64_t bytes) {
 }
 
 std::vector<HeadPtr> HeadCache::List(Tenant tenant) const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<HeadPtr> heads;
   for (const auto& [key, entry] : entries_) {
     HeadPtr head = entry.head.lock();
@@ -104,7 +104,7 @@ std::vector<HeadPtr> HeadCache::List(Tenant tenant) const {
 HeadCache::Counts HeadCache::CountsOf(Tenant tenant) const {
   Counts total;
   for (const HeadPtr& head : List(tenant)) total.bytes += head->weight.bytes();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const auto& [owner, counts] : counts_) {
     if (tenant != kEveryone && tenant != owner) continue;
     total.hits += counts.hits;

@@ -1,17 +1,22 @@
-// Plain weights, found by their content.
+// The cache of unnamed weights, found by the hash of their content.
 #pragma once
 
 #include <atomic>
 
+#include "base/mutex.h"
 #include "server/store/named_heads.h"
 
 namespace lossd {
 
-// A weight stays while it is pinned, which any copy of its HeadPtr does. Beyond that it stays while
-// a holder counts it among the four it used last, and the byte limit allows. Thread-safe.
+// Saves a client from sending a weight that has not changed. A cached weight is in one of these
+// states:
+//   pinned  a call or an open step has a HeadPtr to it, and it cannot be evicted
+//   held    it is among the four that some holder used last; MakeRoom may evict it
+//   gone    neither, so its memory is freed at once
+// Owned by ServerState. Thread-safe.
 class HeadCache {
  public:
-  using Holder = const void*;
+  using Holder = const void*;  // a Lease
   // The bytes of an upload that have arrived.
   using Progress = std::shared_ptr<std::atomic<int64_t>>;
 
@@ -30,11 +35,11 @@ class HeadCache {
   HeadPtr Use(Tenant tenant, const std::string& id, Holder holder);
   // `weight` must be complete and own its memory. If the content is already here, returns that.
   HeadPtr Add(Tenant tenant, const std::string& id, Tensor weight, Holder holder);
-  void LetGo(Tenant tenant, const std::string& id, Holder holder);
-  void Forget(Holder holder);
+  void Release(Tenant tenant, const std::string& id, Holder holder);
+  void ReleaseAll(Holder holder);
 
-  // The progress of another upload of this content. If there is none, `own` stands for the caller's
-  // for as long as it lives.
+  // If another call is uploading this content, returns how many bytes have arrived. Otherwise
+  // registers the caller as its uploader, for as long as `own` lives.
   std::optional<int64_t> Claim(Tenant tenant, const std::string& id, const Progress& own);
 
   // Evicts what is not pinned, oldest first, until `bytes` more are within the limit.
@@ -57,14 +62,14 @@ class HeadCache {
     void Drop(Holder holder);
   };
 
-  void Hold(Entry& entry, const HeadPtr& head, Holder holder);
+  void Hold(Entry& entry, const HeadPtr& head, Holder holder) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const int64_t limit_;
-  mutable std::mutex mutex_;
-  std::map<Key, Entry> entries_;                                // guarded by mutex_
-  std::map<Key, std::weak_ptr<std::atomic<int64_t>>> uploads_;  // guarded by mutex_
-  std::map<Tenant, Counts> counts_;                             // guarded by mutex_; no bytes
-  uint64_t clock_ = 0;                                          // guarded by mutex_
+  mutable Mutex mutex_;
+  std::map<Key, Entry> entries_ ABSL_GUARDED_BY(mutex_);
+  std::map<Key, std::weak_ptr<std::atomic<int64_t>>> uploads_ ABSL_GUARDED_BY(mutex_);
+  std::map<Tenant, Counts> counts_ ABSL_GUARDED_BY(mutex_);  // `bytes` is unused
+  uint64_t clock_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace lossd

@@ -32,7 +32,11 @@ void NamedHeads::RefuseReadOnly(const std::string& name) const {
 }
 
 void NamedHeads::CheckRoom(Tenant tenant, const std::string& name) const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
+  CheckRoomLocked(tenant, name);
+}
+
+void NamedHeads::CheckRoomLocked(Tenant tenant, const std::string& name) const {
   RefuseReadOnly(name);
   const auto own = std::count_if(heads_.begin(), heads_.end(),
                                  [&](const auto& entry) { return entry.first.first == tenant; });
@@ -42,15 +46,15 @@ void NamedHeads::CheckRoom(Tenant tenant, const std::string& name) const {
 }
 
 HeadPtr NamedHeads::Put(Tenant tenant, Head head) {
-  const std::lock_guard lock(mutex_);
-  CheckRoom(tenant, head.weight.head->name);
+  const MutexLock lock(mutex_);
+  CheckRoomLocked(tenant, head.weight.head->name);
   HeadPtr& slot = heads_[{tenant, head.weight.head->name}];
   head.version = slot ? slot->version + 1 : 1;
   return slot = std::make_shared<Head>(std::move(head));
 }
 
 HeadPtr NamedHeads::Find(Tenant tenant, const std::string& name) const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const Tenant owner : {tenant, kEveryone}) {
     if (const auto found = heads_.find({owner, name}); found != heads_.end()) return found->second;
   }
@@ -58,13 +62,13 @@ HeadPtr NamedHeads::Find(Tenant tenant, const std::string& name) const {
 }
 
 void NamedHeads::Drop(Tenant tenant, const std::string& name) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   RefuseReadOnly(name);
   if (heads_.erase({tenant, name}) == 0) NoSuchHead(name);
 }
 
 std::vector<HeadPtr> NamedHeads::List(Tenant tenant) const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<HeadPtr> heads;
   for (const auto& [key, head] : heads_) {
     if (tenant == kEveryone || key.first == tenant || key.first == kEveryone) heads.push_back(head);

@@ -1,34 +1,33 @@
-// Immutable weights: cached by their content, or named.
+// Stored weights, and the table of those that have a name.
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <vector>
 
+#include "base/mutex.h"
 #include "kernels/backend.h"
 #include "lossd/tensor.h"
+#include "server/store/tenant.h"
 #include "wire/heads.h"
 
 namespace lossd {
 
-// Whose a thing is. Nothing is shared between tenants but the heads loaded at start-up.
-using Tenant = int;
-inline constexpr Tenant kEveryone = -1;
-
-// Complete, and the owner of its memory.
+// A weight that has arrived whole and never changes. It owns its memory.
 struct Head {
   std::string id;
   uint64_t version = 0;
-  Tensor weight;                      // `weight.head` is set if it is named
-  std::string source = {};            // the checkpoint's tensor
-  std::shared_ptr<void> charge = {};  // counts it against a limit for as long as it lives
+  Tensor weight;            // `weight.head` is set if it is named
+  std::string source = {};  // the checkpoint's tensor
+  Charge charge = {};
 };
 using HeadPtr = std::shared_ptr<const Head>;
 
 // Checks the parts, and gives them their id. The tensors are on the backend's device.
 Head MakeNamedHead(Tensor weight, NamedHead named, Backend& backend);
 
-// Thread-safe. Whoever has found a version keeps it, whatever becomes of its name.
+// The latest version of each named head, by tenant. A HeadPtr stays valid after its name is
+// replaced or dropped, so an open step keeps the version that it began with. Owned by ServerState.
+// Thread-safe.
 class NamedHeads {
  public:
   explicit NamedHeads(int64_t most_per_tenant) : most_(most_per_tenant) {}
@@ -44,11 +43,13 @@ class NamedHeads {
   std::vector<HeadPtr> List(Tenant tenant) const;
 
  private:
-  void RefuseReadOnly(const std::string& name) const;
+  void RefuseReadOnly(const std::string& name) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void CheckRoomLocked(Tenant tenant, const std::string& name) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const int64_t most_;
-  mutable std::recursive_mutex mutex_;
-  std::map<std::pair<Tenant, std::string>, HeadPtr> heads_;  // guarded by mutex_
+  mutable Mutex mutex_;
+  std::map<std::pair<Tenant, std::string>, HeadPtr> heads_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace lossd

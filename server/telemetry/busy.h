@@ -3,7 +3,8 @@
 
 #include <algorithm>
 #include <map>
-#include <mutex>
+
+#include "base/mutex.h"
 
 namespace lossd {
 
@@ -14,7 +15,7 @@ class BusyTime {
   // Returns the part of the span that no earlier one has covered. Spans may come in any order.
   double Add(double begin, double end) {
     if (!(begin < end)) return 0;
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     double covered = 0;
     auto each = spans_.lower_bound(begin);
     for (; each != spans_.end() && each->second <= end; each = spans_.erase(each)) {
@@ -30,8 +31,9 @@ class BusyTime {
  private:
   static constexpr size_t kMostSpans = 4096;
 
-  std::mutex mutex_;
-  std::map<double, double> spans_;  // apart from each other; the beginning of each, by its end
+  Mutex mutex_;
+  // Disjoint. The beginning of each, by its end.
+  std::map<double, double> spans_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace lossd

@@ -89,7 +89,7 @@ std::string RunLabel(const std::string& name) {
 
 void RunTable::Observe(const std::string& name, const v1::Training& training, Time now) {
   Check(training);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Run* run = Admit(RunLabel(name), now);
   if (run == nullptr) return;
   run->seen = now;
@@ -121,7 +121,7 @@ void RunTable::Observe(const std::string& name, const v1::Training& training, Ti
 
 void RunTable::ObserveSampling(const std::string& name, const v1::SamplingReport& report,
                                Time now) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   // Its Forward has given the run a place, or has been counted as dropped.
   const auto found = runs_.find(RunLabel(name));
   if (found == runs_.end()) return;
@@ -134,7 +134,7 @@ void RunTable::ObserveSampling(const std::string& name, const v1::SamplingReport
 }
 
 std::vector<v1::RunSummary> RunTable::List(Time now) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Expire(now);
   std::vector<v1::RunSummary> summaries;
   for (const auto& [label, run] : runs_) {
@@ -144,11 +144,14 @@ std::vector<v1::RunSummary> RunTable::List(Time now) {
 }
 
 void RunTable::Collect(Families& out, Time now) {
-  std::unique_lock lock(mutex_);
-  Expire(now);
-  const std::map<std::string, Run> runs = runs_;
-  const int64_t dropped = dropped_;
-  lock.unlock();
+  std::map<std::string, Run> runs;
+  int64_t dropped = 0;
+  {
+    const MutexLock lock(mutex_);
+    Expire(now);
+    runs = runs_;
+    dropped = dropped_;
+  }
 
   out.Gauge("lossd_runs", "Runs that have series.", runs.size());
   out.Counter("lossd_dropped_steps_total", "Steps left out because there were too many runs.",

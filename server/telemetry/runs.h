@@ -5,9 +5,9 @@
 #include <array>
 #include <chrono>
 #include <map>
-#include <mutex>
 #include <optional>
 
+#include "base/mutex.h"
 #include "engine/losses/ratios.h"
 #include "server/telemetry/families.h"
 
@@ -17,7 +17,7 @@ namespace lossd {
 // ends in a hash so that it stays apart from others.
 std::string RunLabel(const std::string& name);
 
-// Thread-safe.
+// The training metrics of at most `max_runs` runs. Owned by Telemetry. Thread-safe.
 class RunTable {
  public:
   using Time = std::chrono::steady_clock::time_point;
@@ -49,16 +49,15 @@ class RunTable {
     std::map<std::string, int64_t> sampling_outcomes;
   };
 
-  // These need `mutex_`.
-  void Expire(Time now);
-  Run* Admit(const std::string& label, Time now);
+  void Expire(Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Run* Admit(const std::string& label, Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const int max_runs_;
   const double idle_seconds_;
-  std::mutex mutex_;
-  std::map<std::string, Run> runs_;
-  int64_t dropped_ = 0;
-  std::optional<Time> warned_;
+  Mutex mutex_;
+  std::map<std::string, Run> runs_ ABSL_GUARDED_BY(mutex_);
+  int64_t dropped_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::optional<Time> warned_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace lossd

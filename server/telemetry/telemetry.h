@@ -54,7 +54,8 @@ struct TelemetryOptions {
   double run_idle_seconds = 3600;  // then a run's series are dropped
 };
 
-// Thread-safe.
+// Holds the metrics of calls and runs, and the HTTP endpoint that serves them. Owned by
+// ServerState. Thread-safe.
 class Telemetry {
  public:
   // Starts serving /metrics, or throws. Each scrape calls `status` on another thread, from now

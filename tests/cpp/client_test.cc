@@ -1,11 +1,13 @@
 #include "lossd/client.h"
 
+#include <grpcpp/grpcpp.h>
 #include <spdlog/spdlog.h>
 
 #include "client/cpp/packing.h"
 #include "engine/losses/registry.h"
 #include "lossd/calls.h"
 #include "lossd/engine.h"
+#include "lossd/v1/service.grpc.pb.h"
 #include "server/rpc/server.h"
 #include "tests/cpp/helpers.h"
 
@@ -54,6 +56,76 @@ TEST_P(ClientTest, MaskedRowsAreDroppedBeforeTheyAreSent) {
   EXPECT_EQ(request.inputs.at("_input").bytes(), 4 * 8 * 2);
   EXPECT_EQ(request.inputs.at("ref_input").bytes(), 4 * 8 * 2);
   EXPECT_EQ(request.inputs.at("_input_sums").shape, (Shape{2, 8}));
+}
+
+// Fails its first ListHeads with the given status and reason, and counts the calls and leases.
+class FailsOnce : public v1::Lossd::Service {
+ public:
+  FailsOnce(grpc::Status status, std::string reason)
+      : status_(std::move(status)), reason_(std::move(reason)) {}
+
+  grpc::Status Lease(
+      grpc::ServerContext* /*rpc*/,
+      grpc::ServerReaderWriter<v1::LeaseResponse, v1::LeaseRequest>* stream) override {
+    ++leases;
+    stream->Write({});
+    for (v1::LeaseRequest request; stream->Read(&request);) {
+    }
+    return grpc::Status::OK;
+  }
+
+  grpc::Status ListHeads(grpc::ServerContext* rpc, const v1::ListHeadsRequest* /*request*/,
+                         v1::ListHeadsResponse* /*response*/) override {
+    if (++calls > 1) return grpc::Status::OK;
+    if (!reason_.empty()) rpc->AddTrailingMetadata("lossd-reason", reason_);
+    return status_;
+  }
+
+  std::atomic<int> leases = 0;
+  std::atomic<int> calls = 0;
+
+ private:
+  const grpc::Status status_;
+  const std::string reason_;
+};
+
+TEST(RetryTest, FollowsTheReasonOrElseTheFirstReleasesText) {
+  struct Case {
+    grpc::StatusCode code;
+    const char* text;
+    const char* reason;
+    bool retried;
+    int leases = 1;
+  };
+  for (const Case& each :
+       std::vector<Case>{{grpc::RESOURCE_EXHAUSTED, "any text", "OVERLOADED", true},
+                         {grpc::NOT_FOUND, "any text", "LEASE_NOT_FOUND", true, 2},
+                         {grpc::NOT_FOUND, "any text", "NAMED_HEAD_NOT_FOUND", false},
+                         {grpc::NOT_FOUND, "any text", "ACCUMULATOR_NOT_FOUND", false},
+                         {grpc::RESOURCE_EXHAUSTED, "overloaded: busy", "A_LATER_REASON", false},
+                         {grpc::RESOURCE_EXHAUSTED, "overloaded: busy", "", true},
+                         {grpc::RESOURCE_EXHAUSTED, "--max-tokens: too many", "", false},
+                         {grpc::NOT_FOUND, "lease: gone", "", true, 2},
+                         {grpc::NOT_FOUND, "named_head: gone", "", false},
+                         {grpc::NOT_FOUND, "accumulator: gone", "", false},
+                         {grpc::NOT_FOUND, "step: gone", "", true}}) {
+    SCOPED_TRACE(std::string(each.text) + " " + each.reason);
+    FailsOnce service({each.code, each.text}, each.reason);
+    int port = 0;
+    const auto server =
+        grpc::ServerBuilder()
+            .AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port)
+            .RegisterService(&service)
+            .BuildAndStart();
+    Client client("127.0.0.1:" + std::to_string(port), {.transport = Transport::kGrpc});
+    if (each.retried) {
+      client.ListHeads();
+    } else {
+      EXPECT_THAT([&] { client.ListHeads(); }, FailsWith(static_cast<Code>(each.code), each.text));
+    }
+    EXPECT_EQ(service.calls, each.retried ? 2 : 1);
+    EXPECT_EQ(service.leases, each.leases);
+  }
 }
 
 }  // namespace

@@ -48,7 +48,7 @@ class GroupTest : public testing::Test {
   }
 
   void TearDown() override {
-    leader_->watch().Dismiss();
+    leader_->watchdog().Shutdown();
     followers_.clear();
     EXPECT_EQ(losses_, 0);
   }
@@ -121,7 +121,7 @@ TEST_P(ShardTest, AShortageOnOneRankIsSurvivedOrFailsThatCall) {
     allocator.allowed = INT64_MAX;
   }
   EXPECT_THAT(EngineGradients(true), right);
-  const auto deadline = In(30);
+  const auto deadline = SecondsFromNow(30);
   for (const ShortAllocator& allocator : allocators_) {
     while (allocator.alive > 0 && Clock::now() < deadline) std::this_thread::yield();
     EXPECT_EQ(allocator.alive, 0);

@@ -57,7 +57,7 @@ TEST(ThreadsTest, ACachedHeadIsItsOwnWhileOthersAreEvicted) {
       EXPECT_EQ(cache.Find(0, id, nullptr), head);
       EXPECT_EQ(head->weight.values<float>()[0], number);
     }
-    cache.Forget(&thread);
+    cache.ReleaseAll(&thread);
   });
   EXPECT_EQ(cache.CountsOf(0).bytes, 0);
   EXPECT_GT(cache.CountsOf(0).evictions, 0);
@@ -101,8 +101,9 @@ TEST(ThreadsTest, LanesCarryEachByteOnce) {
   wire::Incoming incoming(wire::AllOf(announced), *backend);
   OnEachThread([&](int thread) {
     if (thread == kThreads - 1) return outgoing.ReleaseAll();
-    wire::Mover mover({});
-    for (v1::Chunk chunk; outgoing.Next(mover, chunk); outgoing.Sent()) incoming.Put(chunk, mover);
+    wire::Copier copier({});
+    for (v1::Chunk chunk; outgoing.Next(copier, chunk); outgoing.Sent())
+      incoming.Put(chunk, copier);
   });
   EXPECT_TRUE(outgoing.WaitUntilSent({}));
   incoming.RequireAll();

@@ -84,13 +84,13 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
 
   auto region = std::make_shared<wire::Region>(wire::Region{1, 64, AllocateOnHost(64)});
   for (int i = 0; i < region->bytes; ++i) region->data()[i] = static_cast<char>(3 * i);
-  wire::Mover mover({});
+  wire::Copier copier({});
   std::optional<wire::Incoming> incoming;
   Accepted([&] {
     const int64_t bytes = wire::DeclaredBytes(wire::AllOf(messages));
     Require(bytes >= 0, "the declared size is negative");
     if (bytes > 4096) return;  // as admission would
-    incoming.emplace(wire::AllOf(messages), mover.backend(), [&](uint64_t) { return region; });
+    incoming.emplace(wire::AllOf(messages), copier.backend(), [&](uint64_t) { return region; });
   });
   if (!incoming) return 0;
   Model model;
@@ -107,7 +107,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       chunk.mutable_shared()->set_offset(Number(input));
       chunk.mutable_shared()->set_bytes(Number(input));
     }
-    Require(Accepted([&] { incoming->Put(chunk, mover); }) == Apply(chunk, *region, model),
+    Require(Accepted([&] { incoming->Put(chunk, copier); }) == Apply(chunk, *region, model),
             "a good chunk was refused, or a bad one taken");
   }
   Compare(*incoming, model);

@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "base/fail.h"
+#include "base/mutex.h"
 #include "server/cli/commands.h"
 #include "server/rpc/server.h"
 #include "tests/soak/trainer.h"
@@ -28,7 +29,7 @@ class FailingAllocator : public Allocator {
 
   Buffer Allocate(int64_t /*bytes*/) override {
     if (broken) throw Error(Code::kDataLoss, "injected failure of the device");
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (burst_ == 0) {
       if (random_() % (3000 * ranks) != 0) return nullptr;
       burst_ = 1 + random_() % 6;
@@ -43,9 +44,9 @@ class FailingAllocator : public Allocator {
   uint64_t ranks = 1;
 
  private:
-  std::mutex mutex_;
-  std::mt19937_64 random_;  // guarded by mutex_
-  uint64_t burst_ = 0;      // guarded by mutex_
+  Mutex mutex_;
+  std::mt19937_64 random_ ABSL_GUARDED_BY(mutex_);
+  uint64_t burst_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 // What this process's memory pool has taken from the GPU. The card's total includes other programs.

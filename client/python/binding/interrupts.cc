@@ -4,7 +4,8 @@
 
 #include <atomic>
 #include <csignal>
-#include <mutex>
+
+#include "base/mutex.h"
 
 namespace lossd::python {
 namespace {
@@ -13,11 +14,13 @@ namespace {
 constexpr auto kPollInterval = std::chrono::milliseconds(50);
 
 std::atomic<int> signals_seen = 0;
-std::mutex watch_mutex;
-int watchers = 0;                  // guarded by watch_mutex
-struct sigaction pythons_handler;  // written under watch_mutex, before ours is installed
+Mutex watch_mutex;
+int watchers ABSL_GUARDED_BY(watch_mutex) = 0;
+struct sigaction pythons_handler ABSL_GUARDED_BY(watch_mutex);
 
-void OnSigint(int number) {
+// A signal handler cannot take the lock. `pythons_handler` changes only while this is not
+// installed.
+ABSL_NO_THREAD_SAFETY_ANALYSIS void OnSigint(int number) {
   ++signals_seen;
   if (pythons_handler.sa_handler != SIG_DFL && pythons_handler.sa_handler != SIG_IGN) {
     pythons_handler.sa_handler(number);
@@ -28,7 +31,7 @@ void OnSigint(int number) {
 
 Interrupts::Interrupts(Mode mode) : mode_(mode), signals_before_(signals_seen) {
   if (mode_ != Mode::kSigint) return;
-  const std::lock_guard lock(watch_mutex);
+  const MutexLock lock(watch_mutex);
   if (watchers++ > 0) return;
   sigaction(SIGINT, nullptr, &pythons_handler);
   struct sigaction ours = pythons_handler;
@@ -39,7 +42,7 @@ Interrupts::Interrupts(Mode mode) : mode_(mode), signals_before_(signals_seen) {
 
 Interrupts::~Interrupts() {
   if (mode_ != Mode::kSigint) return;
-  const std::lock_guard lock(watch_mutex);
+  const MutexLock lock(watch_mutex);
   if (--watchers == 0) sigaction(SIGINT, &pythons_handler, nullptr);
 }
 

@@ -5,6 +5,7 @@
 
 namespace lossd::python {
 
+// Lives on the stack for the length of one call, whose Context polls it.
 class Interrupts {
  public:
   enum class Mode {

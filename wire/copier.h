@@ -11,12 +11,13 @@ namespace lossd::wire {
 
 inline constexpr int64_t kChunkBytes = 1 << 20;
 
-// Borrows a stream of its own, so that it waits for nobody else's work.
-class Mover {
+// Copies chunks to and from a device through pinned memory. It borrows a device stream of its own,
+// so that it waits for nobody else's work. Each call or lane has one, for its thread alone.
+class Copier {
  public:
-  explicit Mover(Device device, Allocator* allocator = nullptr);
-  Mover(const Mover&) = delete;
-  Mover& operator=(const Mover&) = delete;
+  explicit Copier(Device device, Allocator* allocator = nullptr);
+  Copier(const Copier&) = delete;
+  Copier& operator=(const Copier&) = delete;
 
   Backend& backend() const { return *backend_; }
 
@@ -25,7 +26,8 @@ class Mover {
   void Load(const Tensor& from, int64_t offset, int64_t bytes, std::string& to);
 
  private:
-  // kChunkBytes, for one copy: a lease's or a region's Mover lives for days.
+  // Borrows kChunkBytes for one copy. They are not kept, as the Copier of a Lease or Share call is
+  // idle for days.
   std::shared_ptr<Buffer> Pinned();
 
   Device device_;

@@ -2,23 +2,27 @@
 #pragma once
 
 #include "client/cpp/session.h"
-#include "kernels/awaited.h"
+#include "kernels/pending_work.h"
 #include "wire/incoming.h"
 #include "wire/outgoing.h"
 
 namespace lossd {
 
-class Courier {
+// Serves one attempt at one call, on the caller's thread. The order is Add for each tensor, Route,
+// perhaps Stage, then either Exchange and Receive, or Send and Done. If it is destroyed sooner, its
+// region is unmapped rather than reused.
+class TensorTransport {
  public:
   // Tensors are on the host or on the backend's device, and results go to the latter.
-  Courier(Session& session, Connection& connection, Backend& backend, const Patience& patience);
+  TensorTransport(Session& session, Connection& connection, Backend& backend,
+                  const Deadline& deadline);
 
-  bool shares_memory() const { return transport_ != Transport::kGrpc; }
+  bool shares_memory() const { return kind_ != Transport::kGrpc; }
 
-  // A small tensor goes into the message unless `stream`. Lower turns are sent first.
+  // A small tensor goes into the message unless `stream`. Tensors are sent in rising `order`.
   void Add(const std::string& name, const Tensor& tensor, v1::Tensor& message, bool stream = false,
-           int turn = 0) {
-    outgoing_.Add(name, tensor, backend_, message, stream, turn);
+           int order = 0) {
+    outgoing_.Add(name, tensor, backend_, message, stream, order);
   }
 
   // After Add. Results of about `result_bytes` get room in shared memory.
@@ -33,14 +37,14 @@ class Courier {
   bool Send(Stream<Request, Response>& stream, uint64_t transfer) {
     Begin();
     if (transfer != 0) SendByLanes(transfer);
-    for (Request message; transfer == 0 && outgoing_.Next(mover_, *message.mutable_chunk());) {
+    for (Request message; transfer == 0 && outgoing_.Next(copier_, *message.mutable_chunk());) {
       if (!stream.Write(message)) return false;
     }
     session_.sent += outgoing_.bytes();
     return true;
   }
 
-  // All of a Forward or Backward up to its `result`.
+  // Sends a Forward's or Backward's `first` message and its chunks, and reads the `result`.
   template <class Request, class Response>
   typename Response::Result Exchange(Stream<Request, Response>& stream, const Request& first) {
     Response response;
@@ -48,11 +52,11 @@ class Courier {
                                                   ? stream.Close() && stream.Read(response) &&
                                                         Send(stream, response.transfer())
                                                   : Send(stream, 0) && stream.Close());
-    if (!sent || !stream.Read(response) || !response.has_result()) stream.Broken();
+    if (!sent || !stream.Read(response) || !response.has_result()) stream.FailIncomplete();
     return std::move(*response.mutable_result());
   }
 
-  // The rest. The tensors are whole, and ready for any stream.
+  // Reads the rest of that reply. The tensors that it returns are ready for any device stream.
   template <class Request, class Response>
   TensorMap Receive(Stream<Request, Response>& stream, const wire::Tensors& announced,
                     uint64_t transfer, v1::Report& report) {
@@ -61,7 +65,7 @@ class Courier {
     if (transfer != 0)
       ReceiveByLanes(transfer, incoming, wire::DeclaredBytes(wire::AllOf(announced)));
     for (Response message; stream.Read(message);) {
-      if (message.has_chunk()) incoming.Put(message.chunk(), mover_);
+      if (message.has_chunk()) incoming.Put(message.chunk(), copier_);
       if (message.has_stages()) *report.mutable_stages() = message.stages();
     }
     stream.Finish();
@@ -83,19 +87,19 @@ class Courier {
   void SendByLanes(uint64_t transfer);
   void ReceiveByLanes(uint64_t transfer, wire::Incoming& incoming, int64_t bytes);
   void RunLanes(uint64_t transfer, int64_t bytes,
-                const std::function<void(Lane&, wire::Mover&)>& work);
+                const std::function<void(Lane&, wire::Copier&)>& work);
 
   Session& session_;
   Connection& connection_;
   Backend& backend_;
-  const Patience& patience_;
+  const Deadline& deadline_;
   const Device device_;
-  const Transport transport_;
-  wire::Mover mover_;
+  const Transport kind_;
+  wire::Copier copier_;
   std::unique_ptr<Mapping> mapping_;
   wire::Outgoing outgoing_;
   // Last, so that the copies end before their memory goes.
-  std::optional<Awaited> staged_;
+  std::optional<PendingWork> staged_;
 };
 
 }  // namespace lossd

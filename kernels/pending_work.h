@@ -1,3 +1,4 @@
+// Device work that must end before the memory that it reads is freed.
 #pragma once
 
 #include "kernels/backend.h"
@@ -7,11 +8,11 @@ namespace lossd {
 
 // Work that has been enqueued on a device. It waits for the device before it is destroyed, so that
 // whatever the work reads can be freed afterwards.
-class Awaited {
+class PendingWork {
  public:
-  explicit Awaited(std::shared_ptr<const Event> end) : end_(std::move(end)) {}
-  Awaited(Awaited&&) = default;
-  ~Awaited() {
+  explicit PendingWork(std::shared_ptr<const Event> end) : end_(std::move(end)) {}
+  PendingWork(PendingWork&&) = default;
+  ~PendingWork() {
     try {
       if (end_) end_->Wait();
     } catch (const Error&) {

@@ -1,4 +1,4 @@
-#include "server/rpc/leases.h"
+#include "server/store/leases.h"
 
 #include "base/fail.h"
 
@@ -6,19 +6,19 @@ namespace lossd {
 
 std::string Leases::Open(std::shared_ptr<Lease> lease) {
   std::string id = wire::RandomText(32);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   leases_[id] = std::move(lease);
   return id;
 }
 
 void Leases::Close(const std::string& id) {
-  std::unique_lock lock(mutex_);
-  const auto closed = leases_.extract(id);
-  lock.unlock();  // Freeing may be slow.
+  std::shared_ptr<Lease> closed;  // Freeing may be slow, so it happens after the lock is released.
+  const MutexLock lock(mutex_);
+  if (auto node = leases_.extract(id)) closed = std::move(node.mapped());
 }
 
 std::shared_ptr<Lease> Leases::Find(Tenant tenant, const std::string& id) const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = leases_.find(id);
   if (found == leases_.end() || found->second->tenant != tenant) {
     Fail(Code::kNotFound, Reason::kLeaseNotFound, "lease: got '{}', want an open one", id);
@@ -27,7 +27,7 @@ std::shared_ptr<Lease> Leases::Find(Tenant tenant, const std::string& id) const 
 }
 
 std::vector<std::shared_ptr<Lease>> Leases::List(Tenant tenant) const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<std::shared_ptr<Lease>> leases;
   for (const auto& [id, lease] : leases_) {
     if (tenant == kEveryone || tenant == lease->tenant) leases.push_back(lease);

@@ -1,46 +1,46 @@
-#include "client/cpp/courier.h"
+#include "client/cpp/tensor_transport.h"
 
 #include <future>
 
 namespace lossd {
 
-Courier::Courier(Session& session, Connection& connection, Backend& backend,
-                 const Patience& patience)
+TensorTransport::TensorTransport(Session& session, Connection& connection, Backend& backend,
+                                 const Deadline& deadline)
     : session_(session),
       connection_(connection),
       backend_(backend),
-      patience_(patience),
+      deadline_(deadline),
       device_(session.MovingDevice(backend.device())),
-      transport_(connection.regions().TransportFor(device_, patience)),
-      mover_(device_) {}
+      kind_(connection.regions().TransportFor(device_, deadline)),
+      copier_(device_) {}
 
-v1::Route Courier::Route(int64_t result_bytes) {
+v1::Route TensorTransport::Route(int64_t result_bytes) {
   v1::Route route;
   route.set_receive_by_lanes(true);
   route.set_send_by_lanes(!shares_memory() && outgoing_.streamed_bytes() >= wire::kLanesFromBytes);
   if (result_bytes == 0) return route;
   mapping_ = connection_.regions().Borrow(device_, std::max(result_bytes, outgoing_.region_bytes()),
-                                          patience_);
+                                          deadline_);
   if (mapping_) route.set_result_region(mapping_->region->id);
   return route;
 }
 
-void Courier::Stage() {
-  if (transport_ != Transport::kCudaIpc) return;
+void TensorTransport::Stage() {
+  if (kind_ != Transport::kCudaIpc) return;
   Borrow();
   if (!mapping_) return;
-  Backend& copier = mover_.backend();
-  if (!backend_.device().is_cpu()) copier.WaitFor(*backend_.Record());
-  outgoing_.Stage(*mapping_->region, copier);
-  staged_.emplace(copier.Record());
+  Backend& side = copier_.backend();
+  if (!backend_.device().is_cpu()) side.WaitFor(*backend_.Record());
+  outgoing_.Stage(*mapping_->region, side);
+  staged_.emplace(side.Record());
 }
 
-void Courier::Borrow() {
+void TensorTransport::Borrow() {
   if (mapping_) return;
-  mapping_ = connection_.regions().Borrow(device_, outgoing_.region_bytes(), patience_);
+  mapping_ = connection_.regions().Borrow(device_, outgoing_.region_bytes(), deadline_);
 }
 
-void Courier::Begin() {
+void TensorTransport::Begin() {
   Borrow();
   outgoing_.Begin(mapping_ ? mapping_->region : nullptr);
   if (staged_) {
@@ -51,36 +51,36 @@ void Courier::Begin() {
   outgoing_.ReleaseAll();
 }
 
-std::shared_ptr<const wire::Region> Courier::RegionOf(uint64_t id) const {
+std::shared_ptr<const wire::Region> TensorTransport::RegionOf(uint64_t id) const {
   if (!mapping_ || mapping_->region->id != id) {
     Fail(Code::kInternal, "the server wrote to region {}, which is not this call's", id);
   }
   return mapping_->region;
 }
 
-void Courier::Done() {
+void TensorTransport::Done() {
   staged_.reset();
   if (mapping_) connection_.regions().Return(std::move(mapping_));
 }
 
-void Courier::SendByLanes(uint64_t transfer) {
-  RunLanes(transfer, outgoing_.streamed_bytes(), [this](Lane& lane, wire::Mover& mover) {
-    for (v1::LaneRequest message; outgoing_.Next(mover, *message.mutable_chunk());) {
+void TensorTransport::SendByLanes(uint64_t transfer) {
+  RunLanes(transfer, outgoing_.streamed_bytes(), [this](Lane& lane, wire::Copier& copier) {
+    for (v1::LaneRequest message; outgoing_.Next(copier, *message.mutable_chunk());) {
       if (!lane.Write(message)) return;
     }
     lane.Close();
   });
 }
 
-void Courier::ReceiveByLanes(uint64_t transfer, wire::Incoming& incoming, int64_t bytes) {
-  RunLanes(transfer, bytes, [&](Lane& lane, wire::Mover& mover) {
-    for (v1::LaneResponse message; lane.Read(message);) incoming.Put(message.chunk(), mover);
+void TensorTransport::ReceiveByLanes(uint64_t transfer, wire::Incoming& incoming, int64_t bytes) {
+  RunLanes(transfer, bytes, [&](Lane& lane, wire::Copier& copier) {
+    for (v1::LaneResponse message; lane.Read(message);) incoming.Put(message.chunk(), copier);
   });
 }
 
 // A lane whose transfer has failed ends quietly, and the call's own stream says why.
-void Courier::RunLanes(uint64_t transfer, int64_t bytes,
-                       const std::function<void(Lane&, wire::Mover&)>& work) {
+void TensorTransport::RunLanes(uint64_t transfer, int64_t bytes,
+                               const std::function<void(Lane&, wire::Copier&)>& work) {
   std::atomic<bool> stop = false;
   std::exception_ptr failure;  // written by whoever sets `stop`
   const auto guarded = [&](const std::function<void()>& body) {
@@ -91,19 +91,19 @@ void Courier::RunLanes(uint64_t transfer, int64_t bytes,
     }
   };
   const auto run = [&](int index) {
-    Patience patience = patience_;
-    patience.context = {.interrupted = [&] { return stop.load(); }};
-    wire::Mover mover(device_);
-    Lane lane(connection_.Lane(index), &Stub::PrepareAsyncLane, patience);
+    Deadline deadline = deadline_;
+    deadline.context = {.interrupted = [&] { return stop.load(); }};
+    wire::Copier copier(device_);
+    Lane lane(connection_.Lane(index), &Stub::PrepareAsyncLane, deadline);
     v1::LaneRequest first;
     first.mutable_begin()->set_lease(connection_.lease());
     first.mutable_begin()->set_transfer(transfer);
-    if (lane.Write(first)) work(lane, mover);
+    if (lane.Write(first)) work(lane, copier);
     try {
       lane.Finish();
     } catch (const Error& error) {
       if (index == 0 || error.code() != Code::kNotFound) throw;
-      connection_.GiveUpLanes();
+      connection_.DisableLanes();
       Fail(Code::kNotFound, "lane: reached another server than the lease's");
     }
   };
@@ -117,7 +117,7 @@ void Courier::RunLanes(uint64_t transfer, int64_t bytes,
     }
     for (const std::future<void>& lane : lanes) {
       while (lane.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) {
-        patience_.context.CheckInterrupt();
+        deadline_.context.CheckInterrupt();
       }
     }
   });

@@ -1,0 +1,72 @@
+#include "server/rpc/dispatcher.h"
+
+#include "server/telemetry/logging.h"
+#include "wire/reason.h"
+
+namespace lossd {
+namespace {
+
+std::string_view Metadata(const grpc::ServerContext& rpc, const char* key) {
+  const auto found = rpc.client_metadata().find(key);
+  if (found == rpc.client_metadata().end()) return {};
+  return {found->second.data(), found->second.size()};
+}
+
+std::optional<Error> Caught(const std::function<void()>& body) {
+  try {
+    body();
+    return std::nullopt;
+  } catch (const Error& error) {
+    return error;
+  } catch (const std::bad_alloc&) {
+    return OutOfMemory("out of host memory");
+  } catch (const std::exception& error) {
+    return Error(Code::kInternal, error.what());
+  }
+}
+
+}  // namespace
+
+grpc::Status Dispatcher::Run(const char* method, grpc::ServerContext& rpc,
+                             const std::function<void(ServerCall&)>& handler, Record when) {
+  const auto start = std::chrono::steady_clock::now();
+  CallRecord record{.method = method, .peer = rpc.peer()};
+  record.request_id = Metadata(rpc, "x-request-id");
+  if (record.request_id.empty()) record.request_id = std::to_string(++last_request_id_);
+  bool counted = true;
+  // A long-lived stream calls this early. It then has no effect when the handler returns.
+  const auto end_record = [&] {
+    if (!std::exchange(counted, false)) return;
+    record.seconds =
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    if (record.code || when == Record::kAlways) server_.telemetry.Record(record);
+    --in_flight_;
+  };
+  ++in_flight_;
+  const std::optional<Error> failure = Caught([&] {
+    const Tenant tenant = server_.access.Identify(Metadata(rpc, "authorization"));
+    ServerCall call(server_, rpc, tenant, record, end_record);
+    handler(call);
+  });
+  server_.Reclaim();
+  if (failure) {
+    record.code = failure->code();
+    // The text may quote any bytes that the client sent, and it goes to terminals and logs.
+    record.error = Printable(failure->what());
+    if (failure->reason() != Reason::kNone) {
+      rpc.AddTrailingMetadata(wire::kReasonKey, wire::NameOfReason(failure->reason()));
+    }
+  }
+  end_record();
+  if (record.code == Code::kDataLoss && server_.healthy.exchange(false)) on_fatal_();
+  return failure ? grpc::Status(static_cast<grpc::StatusCode>(*record.code), record.error)
+                 : grpc::Status::OK;
+}
+
+void Dispatcher::Drain(std::chrono::system_clock::time_point deadline) const {
+  while (in_flight_ > 0 && std::chrono::system_clock::now() < deadline) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+}
+
+}  // namespace lossd
