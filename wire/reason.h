@@ -16,7 +16,7 @@ inline std::string NameOfReason(Reason reason) {
 
 // kNone for a name that this version does not know.
 inline Reason ParseReason(const std::string& name) {
-  v1::ErrorReason reason{};
+  v1::ErrorReason reason = v1::ErrorReason_MIN;
   return v1::ErrorReason_Parse(name, &reason) ? static_cast<Reason>(reason) : Reason::kNone;
 }
 

@@ -1,6 +1,7 @@
 // One call on the server, as its handler sees it.
 #pragma once
 
+#include <grpcpp/impl/codegen/proto_utils.h>
 #include <grpcpp/server_context.h>
 #include <grpcpp/support/sync_stream.h>
 
