@@ -21,7 +21,7 @@ build: .venv/build-tools
 	@$(submake) -j 2 .venv/installed compile
 
 compile: .venv/build-tools
-	@echo "lossd: building; the first time takes about 8 minutes on two cores"
+	@echo "lossd: building; the first time takes about 7 minutes on two cores"
 	@start=$$(date +%s); \
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) NINJA_STATUS='[%f/%t, %es] ' $(BIN)/pip install --verbose \
 		--no-build-isolation --no-deps --config-settings=cmake.define.LOSSD_TESTS=ON --editable . \

@@ -20,6 +20,7 @@ EXPECTED = {
     # Debian has neither grpcurl nor helm, which come from conda-forge.
     "needs (grpcurl|micromamba)": not shutil.which("micromamba"),
     "`make test-install` runs it": True,
+    "takes minutes; set LOSSD_TEST_SWEEP to a folder": True,
 }
 
 
