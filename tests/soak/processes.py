@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 MIB = 1 << 20
-PATIENCE = 180  # seconds
+TIMEOUT = 180  # seconds
 
 
 class SoakError(Exception):
@@ -80,7 +80,7 @@ class Process:
         return str(re.findall(pattern, self.log.read_text())[0])
 
     def wait_for(self, what: str, condition: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while not condition():
             self.require_alive()
             if time.monotonic() > deadline:
@@ -97,7 +97,7 @@ class Process:
         self.require_exit(0 if how == signal.SIGTERM else -how)
 
     def require_exit(self, wanted: int) -> None:
-        status = self.child.wait(PATIENCE)
+        status = self.child.wait(TIMEOUT)
         forced = "cleaning up takes too long" in self.log.read_text(errors="replace")
         if forced or status != wanted:
             raise self._ended()

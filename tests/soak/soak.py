@@ -20,7 +20,7 @@ import time
 import urllib.request
 from pathlib import Path
 
-from processes import MIB, PATIENCE, Process, SoakError, Tally, gpu_users
+from processes import MIB, TIMEOUT, Process, SoakError, Tally, gpu_users
 
 TOKENS = ("first-tenant", "second-tenant")
 LAST_RESTART, WARM = 0.25, 0.35  # shares of the run
@@ -138,7 +138,7 @@ class Soak:
         held: dict[str, float] = {}
 
         def none() -> bool:
-            with opener.open(f"http://{self.metrics}/metrics", timeout=PATIENCE) as reply:
+            with opener.open(f"http://{self.metrics}/metrics", timeout=TIMEOUT) as reply:
                 gauges = dict(re.findall(r"^lossd_(\w+) (\S+)$", reply.read().decode(), re.M))
             held.update((name, float(gauges[name])) for name in names)
             return not any(held.values())
@@ -178,7 +178,7 @@ class Soak:
                 process.require_alive()
             if right != seen:
                 seen, seen_at = right, self.seconds
-            if self.seconds - seen_at > PATIENCE:
+            if self.seconds - seen_at > TIMEOUT:
                 raise SoakError("no request is answered any more")
             time.sleep(0.02)
 
