@@ -6,8 +6,11 @@
 
 #ifdef __CUDACC__
 #define LOSSD_HD __host__ __device__ __forceinline__
+// For a rare path, which should not take registers from the loop around it.
+#define LOSSD_COLD __host__ __device__ __noinline__ inline
 #else
 #define LOSSD_HD inline
+#define LOSSD_COLD inline
 #endif
 
 #ifdef __CUDA_ARCH__

@@ -38,6 +38,9 @@ EngineResult Formula::EnqueueOutputs(const Pending& pending, Backend& backend,
   HostTask formula{pending.fetches, {}, [loss = loss_, scores = scores_](auto room) {
                      WriteOutputs(*loss, *scores, room);
                    }};
+  formula.on_failure = [scores = scores_](std::exception_ptr error) {
+    scores->failure = std::move(error);
+  };
   TensorMap outputs;
   for (const auto& [name, declared] : task().outputs) {
     const Tensor& tensor = outputs[name] = Allocated(backend, {declared.dtype, declared.shape});
@@ -71,6 +74,7 @@ std::vector<RowGrad> Formula::RowGrads(const TensorMap& upstream, Backend& backe
     unit.assign(task().rows(), {});
     if (tensor.device.is_cpu() || tensor.bytes() == 0) reader.Synchronize();  // for the scores
     const std::vector<double> factors = Convert<double>(OnHost(reader, tensor));
+    scores_->RethrowFailure();
     loss_->Differentiate(name, {0, task().rows()}, *scores_, unit);
     for (int64_t row = 0; row < task().rows(); ++row) {
       grads[row].AddScaled(unit[row], factors[tensor.shape.empty() ? 0 : task().positions[row]]);

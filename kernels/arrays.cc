@@ -72,6 +72,34 @@ void CopyRows(Backend& backend, const Matrix& out, const Matrix& in, float scale
   backend.Run(CombineRows{out.rows, out, nullptr, {.source = in, .scale = scale}});
 }
 
+void ScatterRows(Backend& backend, const Matrix& sums, std::span<const int32_t> to, float scale,
+                 const Matrix& out) {
+  std::vector<int32_t> targets;
+  std::vector<int32_t> first;
+  std::vector<int32_t> second;
+  for (int32_t row = 0; row < std::ssize(to); ++row) {
+    if (targets.empty() || targets.back() != to[row]) {
+      targets.push_back(to[row]);
+      first.push_back(row);
+      second.push_back(-1);
+    } else if (second.back() < 0) {
+      second.back() = row;
+    } else {  // The kernel takes two terms, so any further row joins the second beforehand.
+      const Matrix sum = sums.Rows(second.back(), 1);
+      backend.Run(CombineRows{1, sum, nullptr, {sum}, {sums.Rows(row, 1)}});
+    }
+  }
+  const DeviceArray out_rows(backend, targets);
+  const DeviceArray firsts(backend, first);
+  const DeviceArray seconds(backend, second);
+  if (std::ssize(targets) < out.rows) Clear(backend, out);
+  backend.Run(CombineRows{std::ssize(targets),
+                          out,
+                          out_rows.data(),
+                          {sums, firsts.data(), nullptr, scale},
+                          {sums, seconds.data(), nullptr, scale}});
+}
+
 Tensor GroupSums(Backend& backend, const Matrix& in, int64_t group, int64_t groups) {
   Tensor sums = Allocated(backend, {DType::kF32, {groups, in.cols}});
   if (in.rows == 0) {

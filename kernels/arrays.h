@@ -106,6 +106,11 @@ void Clear(Backend& backend, const Matrix& matrix);
 // out = scale * in, converted to out's type.
 void CopyRows(Backend& backend, const Matrix& out, const Matrix& in, float scale = 1);
 
+// out[to[i]] = scale * sums[i], rounded once, and zeros in the other rows. Equal entries of `to`
+// lie side by side, and their rows are added up. `sums` is fp32, and is used up.
+void ScatterRows(Backend& backend, const Matrix& sums, std::span<const int32_t> to, float scale,
+                 const Matrix& out);
+
 // The sum of each run of `group` rows, as a [groups, cols] fp32 tensor on the device.
 Tensor GroupSums(Backend& backend, const Matrix& in, int64_t group, int64_t groups);
 

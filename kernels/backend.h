@@ -20,9 +20,10 @@ struct Staged;
 using RowKernel =
     std::variant<const struct CombineRows*, const struct ScoreLogits*, const struct RefineRows*,
                  const struct DifferentiateLogits*, const struct SetTargets*,
-                 const struct RescaleKept*, const struct CrossEntropyRows*,
-                 const struct PairwiseRows*, const struct DistilRows*, const struct DistilTile*,
-                 const Staged<ScoreLogits>*, const Staged<RefineRows>*, const Staged<DistilRows>*>;
+                 const struct UnmaskTargets*, const struct RescaleKept*,
+                 const struct CrossEntropyRows*, const struct PairwiseRows*,
+                 const struct DistilRows*, const struct DistilTile*, const Staged<ScoreLogits>*,
+                 const Staged<RefineRows>*, const Staged<DistilRows>*>;
 using SparseKernel =
     std::variant<const struct DrawPicks*, const struct PackPicks*, const struct WeighPicks*,
                  const struct SortByColumn*, const struct SparseProduct*, const struct AddSquare*>;

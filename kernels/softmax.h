@@ -147,6 +147,15 @@ LOSSD_HD RowStats Finish(Partial all) {
   return stats;
 }
 
+// Scoring takes any logit below kMasked for -inf. But a finite mask, such as float32's lowest
+// number, gives its token a finite log-probability, which a trainer may multiply by 0. `raw` is the
+// target's logit before the transform, or just its bias, beside which the rest vanishes.
+LOSSD_HD void UnmaskTarget(float raw, const Transform& transform, RowStats& stats) {
+  const float z = raw * transform.inner;
+  if (transform.capped() || !(z < 0 && fminf(raw, z) < kMasked * 1e-6f)) return;
+  stats.logp = z - stats.top() - stats.log_total;
+}
+
 // The derivative of the loss with respect to each statistic of a row.
 struct RowGrad {
   float logp = 0;

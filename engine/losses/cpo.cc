@@ -1,5 +1,6 @@
 // CPO, and SimPO, which is CPO on mean scores with a target margin.
 
+#include "engine/losses/options.h"
 #include "engine/losses/registry.h"
 #include "engine/losses/sequences.h"
 
@@ -8,7 +9,10 @@ namespace {
 
 class Cpo : public PairedLoss {
  public:
-  static void Check(const auto& /*options*/, Warnings& /*warnings*/) {}
+  static void Check(const auto& options, Warnings& warnings) {
+    if (!options.compute_nll_loss())
+      WarnUnread(options, {"alpha"}, "compute_nll_loss is false", warnings);
+  }
 
   Cpo(const v1::CpoOptions& options, Inputs& inputs)
       : Cpo(options, inputs, options.average_log_prob(), 0) {}

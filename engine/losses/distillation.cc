@@ -20,7 +20,7 @@ class RowValueLoss : public Loss {
  protected:
   explicit RowValueLoss(double beta) {
     task_.kind = Task::Kind::kDistil;
-    task_.distillation.beta = beta;
+    task_.distillation.mixture = Mixture::Of(beta);
   }
 
   double Mean(const Scores& scores, float DistilStats::*field) const {

@@ -25,7 +25,8 @@ class MatrixDivergence : public Loss {
   MatrixDivergence(const v1::KlDivOptions& options, Inputs& inputs) {
     inputs.ReadMatrices(task_);
     AddRowsMaskedByLabels(task_, inputs, "", 0);
-    Set(options.log_target() ? Kind::kLogKl : Kind::kKl, options.eps(), options.reduction());
+    Set({options.log_target() ? Kind::kLogKl : Kind::kKl, static_cast<float>(options.eps())},
+        options.reduction());
   }
 
   MatrixDivergence(const v1::JsdOptions& options, Inputs& inputs) {
@@ -33,13 +34,14 @@ class MatrixDivergence : public Loss {
     AddRowsMaskedByLabels(task_, inputs, "shift_labels", options.ignore_index());
     const double beta = options.beta();
     const Kind ends = beta == 0 ? Kind::kLogKl : Kind::kReverseKl;
-    Set(beta == 0 || beta == 1 ? ends : Kind::kJensenShannon, beta, v1::Terms::BATCHMEAN);
+    Set({beta == 0 || beta == 1 ? ends : Kind::kJensenShannon, 0, Mixture::Of(beta)},
+        v1::Terms::BATCHMEAN);
   }
 
   MatrixDivergence(const v1::TvdOptions& options, Inputs& inputs) {
     inputs.ReadMatrices(task_);
     AddRowsMaskedByLabels(task_, inputs, "shift_labels", options.ignore_index());
-    Set(Kind::kTotalVariation, 0, options.reduction());
+    Set({Kind::kTotalVariation}, options.reduction());
   }
 
   // Unreduced terms stay on the device, and the engine adds them as `loss`.
@@ -61,9 +63,9 @@ class MatrixDivergence : public Loss {
  private:
   using Kind = Pairwise::Kind;
 
-  void Set(Kind kind, double parameter, v1::Terms::Reduction reduction) {
+  void Set(const Pairwise& terms, v1::Terms::Reduction reduction) {
     task_.kind = Task::Kind::kPairwise;
-    task_.pairwise = {kind, static_cast<float>(parameter)};
+    task_.pairwise = terms;
     const int64_t vocab = task_.model.vocab;
     if (reduction == v1::Terms::NONE) task_.outputs["loss"].shape = {task_.shape[0], vocab};
     if (reduction == v1::Terms::BATCHMEAN) share_ = 1 / AtLeastOne(task_.rows());

@@ -30,6 +30,8 @@ class Dpo : public PairedLoss {
     if (type != Options::DISCOPOP) unread.emplace_back("discopop_tau");
     WarnUnread(options, unread, "loss_type is '" + Spelling(Options::LossType_Name(type)) + "'",
                warnings);
+    if (!options.compute_nll_loss())
+      WarnUnread(options, {"alpha"}, "compute_nll_loss is false", warnings);
   }
 
   Dpo(const Options& options, Inputs& inputs)

@@ -88,6 +88,11 @@ class Grpo : public Loss {
     unless(type == Options::VESPO,
            {"vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg"});
     WarnUnread(options, unread, "loss_type is '" + name + "'", warnings);
+    if (options.beta() == 0) {
+      WarnUnread(options, {"use_bias_correction_kl"}, "beta is 0", warnings);
+    } else if (!options.use_ref_model()) {
+      WarnUnread(options, {"beta", "use_bias_correction_kl"}, "use_ref_model is false", warnings);
+    }
   }
 
   Grpo(const Options& options, Inputs& inputs) : options_(options) {
@@ -105,8 +110,7 @@ class Grpo : public Loss {
     if (inputs.Has("vllm_is_ratio")) {
       sampler_ = inputs.Spread("vllm_is_ratio", shape, per_sequence_or_token);
     }
-    items_ = inputs.Has("num_items_in_batch") ? inputs.Numbers("num_items_in_batch", {{}, {1}})[0]
-                                              : task_.rows();
+    ReadItems(inputs);
     ReadReference(inputs);
     if (!reference_ && !task_.other) MoveIdleSequencesLast();
 
@@ -164,15 +168,26 @@ class Grpo : public Loss {
     return type == Options::DAPO || type == Options::CISPO || type == Options::VESPO;
   }
 
+  void ReadItems(Inputs& inputs) {
+    const std::string name = "num_items_in_batch";
+    items_ = task_.rows();
+    if (!over_items()) {
+      inputs.Skip({name},
+                  "loss_type is '" + Spelling(Options::LossType_Name(options_.loss_type())) + "'");
+    } else if (inputs.Has(name)) {
+      items_ = inputs.Numbers(name, {{}, {1}})[0];
+    }
+  }
+
   void ReadReference(Inputs& inputs) {
     const std::string logps = "ref_per_token_logps";
     if (!options_.use_ref_model()) {
       inputs.Skip({logps, "ref_input", "ref_weight", "ref_bias"}, "use_ref_model is false");
     } else if (options_.beta() == 0) {
-      inputs.Skip({logps, "ref_input", "ref_weight", "ref_bias"});
+      inputs.Skip({logps, "ref_input", "ref_weight", "ref_bias"}, "beta is 0");
     } else if (inputs.Has(logps)) {
       reference_ = inputs.Spread(logps, task_.shape, {task_.shape});
-      inputs.SkipOther();
+      inputs.SkipOther(logps + " is given");
     } else if (inputs.Has("ref_input") || inputs.Has("ref_weight")) {
       inputs.ReadOther(task_);
     } else {

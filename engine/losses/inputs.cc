@@ -186,13 +186,17 @@ void Inputs::Skip(const std::vector<std::string>& names, const std::string& reas
   std::copy_if(names.begin(), names.end(), std::back_inserter(present),
                [this](const std::string& name) { return Has(name); });
   skipped_.insert(names.begin(), names.end());
-  if (!present.empty() && !reason.empty()) {
+  if (!present.empty()) {
     Warn(fmt::format("{}: unread, because {}", fmt::join(present, ", "), reason));
   }
 }
 
 void Inputs::SkipOther(const std::string& reason) {
   Skip({roles_.other.hidden, roles_.other.weight, roles_.other.bias}, reason);
+}
+
+void Inputs::SkipOption(const std::string& name, const std::string& reason) {
+  WarnUnread(options_, {name}, reason, warnings_);
 }
 
 const NamedHead* Inputs::TransformingHead() const {
@@ -248,6 +252,7 @@ void AddUnmaskedRows(Task& task, Inputs& inputs, const std::string& mask, const 
 void AddRowsMaskedByLabels(Task& task, Inputs& inputs, const std::string& labels,
                            int64_t ignore_index) {
   const bool masked = inputs.Has(labels);
+  if (!masked && !labels.empty()) inputs.SkipOption("ignore_index", labels + " is not given");
   const auto values = masked ? inputs.Integers(labels, task.shape) : std::vector<int64_t>();
   const int64_t count = Elements(task.shape);
   for (int64_t at = 0; at < count; ++at) {

@@ -67,10 +67,12 @@ class Inputs {
   // Sets Task::logit_sums. Packed hidden states must then come with their sequences' sums.
   void ReadSequenceSums(Task& task);
 
-  // Marks inputs as known but unread, with a warning if `reason` is given and any is present.
-  void Skip(const std::vector<std::string>& names, const std::string& reason = "");
+  // Marks inputs as known but unread, with a warning if any is present.
+  void Skip(const std::vector<std::string>& names, const std::string& reason);
   // Likewise for the inputs of Roles::other.
-  void SkipOther(const std::string& reason = "");
+  void SkipOther(const std::string& reason);
+  // Warns if an option is set, although the inputs leave it no use.
+  void SkipOption(const std::string& name, const std::string& reason);
   void Warn(std::string warning) { warnings_.push_back(std::move(warning)); }
 
   // Refuses any input that was neither read nor skipped.

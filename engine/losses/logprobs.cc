@@ -29,7 +29,7 @@ class Logprobs : public Loss {
     for (const int output : wanted_) {
       task_.outputs[NameOf(output)] = {task_.shape,
                                        output == Options::IS_TOP1 ? DType::kBool : DType::kF32,
-                                       output == Options::LOGP || output == Options::ENTROPY};
+                                       UnitGrad(NameOf(output)).has_value()};
     }
   }
 
@@ -48,12 +48,20 @@ class Logprobs : public Loss {
 
   void Differentiate(const std::string& output, RowRange rows, const Scores& /*scores*/,
                      std::span<RowGrad> grads) const override {
-    const RowGrad unit = output == "logp" ? RowGrad{.logp = 1} : RowGrad{.entropy = 1};
+    const RowGrad unit = *UnitGrad(output);
     std::fill(grads.begin() + rows.begin, grads.begin() + rows.end, unit);
   }
 
  private:
   static std::string NameOf(int output) { return Spelling(Options::Output_Name(output)); }
+
+  // Nothing for an output that has no gradient.
+  static std::optional<RowGrad> UnitGrad(const std::string& output) {
+    if (output == "logp") return RowGrad{.logp = 1};
+    if (output == "entropy") return RowGrad{.entropy = 1};
+    if (output == "lse") return RowGrad{.lse = 1};
+    return std::nullopt;
+  }
 
   double Value(int output, const RowStats& stats, int64_t row) const {
     switch (output) {

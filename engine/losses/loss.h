@@ -1,6 +1,7 @@
 // A loss is a formula over per-row statistics, in double precision on the host.
 #pragma once
 
+#include <exception>
 #include <map>
 #include <memory>
 #include <optional>
@@ -96,6 +97,14 @@ struct Scores {
   // and the sum of the bias.
   std::vector<float> product_sums;
   float bias_sum = 0;
+
+  // Set if the formula threw on a GPU's stream, after Forward had returned.
+  std::exception_ptr failure;
+
+  // For whoever has waited for the scores.
+  void RethrowFailure() const {
+    if (failure) std::rethrow_exception(failure);
+  }
 };
 
 struct RowRange {

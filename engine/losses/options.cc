@@ -54,9 +54,19 @@ void WarnUnread(const Message& options, const std::vector<std::string>& fields,
   std::vector<std::string> set;
   for (const std::string& name : fields) {
     const FieldDescriptor* field = options.GetDescriptor()->FindFieldByName(name);
-    const bool at_default = field->type() == FieldDescriptor::TYPE_DOUBLE &&
-                            reflection->GetDouble(options, field) == field->default_value_double();
-    if (reflection->HasField(options, field) && !at_default) set.push_back(name);
+    const auto at_default = [&] {
+      switch (field->cpp_type()) {
+        case FieldDescriptor::CPPTYPE_DOUBLE:
+          return reflection->GetDouble(options, field) == field->default_value_double();
+        case FieldDescriptor::CPPTYPE_INT64:
+          return reflection->GetInt64(options, field) == field->default_value_int64();
+        case FieldDescriptor::CPPTYPE_BOOL:
+          return reflection->GetBool(options, field) == field->default_value_bool();
+        default:
+          return false;
+      }
+    };
+    if (reflection->HasField(options, field) && !at_default()) set.push_back(name);
   }
   if (!set.empty()) {
     warnings.push_back(fmt::format("{}: unread, because {}", fmt::join(set, ", "), reason));

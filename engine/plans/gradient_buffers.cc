@@ -3,35 +3,6 @@
 #include <algorithm>
 
 namespace lossd {
-namespace {
-
-// out[the row's source] = scale * sums[row], with a position's two rows added up.
-void ScatterRows(const BoundModel& model, const Matrix& sums, float scale, const Matrix& out) {
-  std::vector<int32_t> to;
-  std::vector<int32_t> first;
-  std::vector<int32_t> second;
-  for (int32_t row = 0; row < std::ssize(model.source_rows); ++row) {
-    if (!to.empty() && to.back() == model.source_rows[row]) {
-      second.back() = row;
-      continue;
-    }
-    to.push_back(model.source_rows[row]);
-    first.push_back(row);
-    second.push_back(-1);
-  }
-  Backend& backend = model.backend;
-  const DeviceArray targets(backend, to);
-  const DeviceArray firsts(backend, first);
-  const DeviceArray seconds(backend, second);
-  if (std::ssize(to) < out.rows) Clear(backend, out);
-  backend.Run(CombineRows{std::ssize(to),
-                          out,
-                          targets.data(),
-                          {sums, firsts.data(), nullptr, scale},
-                          {sums, seconds.data(), nullptr, scale}});
-}
-
-}  // namespace
 
 GradientBuffers::GradientBuffers(const Task& task, const BoundModel& model, const TensorMap& wanted,
                                  const EngineContext& context)
@@ -98,7 +69,9 @@ void GradientBuffers::JoinRanks() {
 
 EngineGradients GradientBuffers::Finish() {
   JoinRanks();
-  if (hidden_sums_) ScatterRows(model_, hidden_sums_, scale_, Output(task_.model.hidden));
+  if (hidden_sums_)
+    ScatterRows(model_.backend, hidden_sums_, model_.source_rows, scale_,
+                Output(task_.model.hidden));
   if (bias_sums_) {
     const Matrix bias = Output(task_.model.bias);
     if (model_.communicator != nullptr) bias_sums_ = WholeRow(model_, bias_sums_, bias.cols);

@@ -76,10 +76,9 @@ BoundModel::BoundModel(const Model& model, const Task& task, const TensorMap& in
   const int64_t first = inputs.at(model.weight).held().first;
   const bool own_bias = head != nullptr && head->bias;
   if (own_bias || !model.bias.empty()) {
+    whole_bias = MatrixOf(own_bias ? *head->bias : OnBackend(inputs, model.bias, backend));
     bias_ = Scratch(backend, DType::kF32, 1, weight.rows);
-    CopyRows(backend, bias_,
-             MatrixOf(own_bias ? *head->bias : OnBackend(inputs, model.bias, backend))
-                 .Cols(first, weight.rows));
+    CopyRows(backend, bias_, whole_bias.Cols(first, weight.rows));
   }
   options = {bias_, model.transform, AsRow(class_weights_, model.vocab).Cols(first, weight.rows),
              task.extras};

@@ -66,6 +66,7 @@ class BoundModel {
   Backend& backend;
   Communicator* communicator;  // null unless sharded
   Matrix weight;               // then this rank's slice
+  Matrix whole_bias;           // [1, V] over all ranks, or absent
   LogitOptions options;
   FusedKernels* fused = nullptr;
   std::vector<int32_t> source_rows;  // by task row: the row of `hidden`

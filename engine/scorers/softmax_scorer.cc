@@ -149,6 +149,12 @@ class SoftmaxScorer : public Scorer {
                   RefineRows{x, model.weight, model.options, targets, stats});
       }
     }
+    if (model.whole_bias) {
+      const DeviceArray<int32_t> tokens(
+          in_.backend, std::span(in_.task.targets).subspan(rows.begin, rows.size()));
+      in_.backend.Run(UnmaskTargets{rows.size(), model.whole_bias, model.options.transform,
+                                    tokens.data(), all_stats.data()});
+    }
     return all_stats;
   }
 

@@ -141,8 +141,11 @@ void CudaBackend::Copy(void* to, const void* from, int64_t bytes) {
 
 void CudaBackend::Upload(void* to, const void* host, int64_t bytes) {
   if (bytes == 0) return;
-  // The driver stages pageable memory before it returns.
   Check(cudaMemcpyAsync(to, host, bytes, cudaMemcpyHostToDevice, stream_), "copying to the GPU");
+  // The driver has staged pageable memory by now, but reads pinned memory only in stream order.
+  cudaPointerAttributes source{};
+  Check(cudaPointerGetAttributes(&source, host), "looking up host memory");
+  if (source.type != cudaMemoryTypeUnregistered) Synchronize();
 }
 
 void CudaBackend::Download(void* host, const void* from, int64_t bytes) {

@@ -63,7 +63,7 @@ class PinnedPool {
 // The task with its device addresses replaced by pinned ones.
 void CUDART_CB RunStaged(void* staged) {
   const std::unique_ptr<HostTask> task(static_cast<HostTask*>(staged));
-  task->Run();
+  task->RunDetached();
 }
 
 }  // namespace

@@ -12,32 +12,43 @@ namespace lossd {
 
 struct Distillation {
   bool cosine = false;  // else Jensen-Shannon, which is KL(p, q) at beta 0 and KL(q, p) at 1
-  float beta = 0.5;
+  Mixture mixture;      // for the cosine, its beta is just a factor
   float soft_weight = 1;
   float hard_weight = 0;
   bool hard = false;  // whether rows have targets
 };
 
-// A running log-sum-exp.
+// A running log-sum-exp. The sum leaves out the largest entry's term, which is 1, so that a
+// probability near 1 keeps its distance from 1.
 struct LogSum {
   float max = kLowest;
-  float sum = 0;  // its logarithm once Close() has run
+  float sum = 0;  // of e^(z - max); ln(1 + that) once Close() has run
 
-  LOSSD_HD void Add(const Pack& z) {
+  LOSSD_HD void Add(Pack z) {
     if (const float top = MaxOf(z); top > max) {
-      sum *= FastExp(max - top);
+      sum = (sum + largest()) * FastExp(max - top);
       max = top;
+      bool found = false;
+      LOSSD_UNROLL
+      for (int i = 0; i < kPack; ++i) {
+        const bool is_top = !found && z[i] == top;
+        z[i] = is_top ? kMasked : z[i];
+        found = found || is_top;
+      }
     }
     LOSSD_UNROLL
     for (int i = 0; i < kPack; ++i) sum += FastExp(z[i] - max);
   }
   LOSSD_HD void Merge(const LogSum& other) {
-    const float top = fmaxf(max, other.max);
-    sum = sum * FastExp(max - top) + other.sum * FastExp(other.max - top);
-    max = top;
+    const LogSum high = other.max > max ? other : *this;
+    const LogSum low = other.max > max ? *this : other;
+    *this = {high.max, high.sum + (low.sum + low.largest()) * FastExp(low.max - high.max)};
   }
-  LOSSD_HD LogSum Close() const { return {max, logf(sum)}; }
+  LOSSD_HD LogSum Close() const { return {max, max > kLowest ? log1pf(sum) : logf(sum)}; }
   LOSSD_HD float LogProb(float z) const { return z - max - sum; }
+
+ private:
+  LOSSD_HD float largest() const { return max > kLowest ? 1 : 0; }
 };
 
 struct DistilStats {
@@ -52,7 +63,16 @@ struct DistilStats {
   LogSum teacher;
   LogSum raw;
   float of_student;  // Jensen-Shannon: sum of q * dJS/dq. Cosine: the factor on s.
-  float of_teacher;  // Cosine: the factor on t.
+  float
+      of_teacher;  // Jensen-Shannon: that sum without the dominant entry. Cosine: the factor on t.
+
+  // Whether the student gives this entry most of its mass. No rounding of the logits changes the
+  // answer, as the row must give one entry 78% and this entry need only have half.
+  LOSSD_HD bool Dominates(float log_q) const { return student.sum < 0.25f && log_q > -0.69f; }
+  // Whether either model finds one of these entries likely. Such packs are rare.
+  LOSSD_HD bool AnyLikely(const Pack& s, const Pack& t) const {
+    return fmaxf(student.LogProb(MaxOf(s)), teacher.LogProb(MaxOf(t))) > kLikely;
+  }
 };
 
 // Both models' fp32 products over the same columns. The student's may end sooner.
@@ -89,6 +109,7 @@ struct DistilPair {
     const Transform& transform = student_options.transform;
     const float soft = factor * kind.soft_weight * transform.gain();
     const float hard = factor * kind.hard_weight;
+    const float miss = expm1f(-stats.hard);  // q - 1 at the target
     team.Visit(student.cols, student[row], teacher[row], [&](int first, Pack& s, Pack& t) {
       Pack raw = ToLogits(team, first, s, t);
       Pack q{};
@@ -101,9 +122,9 @@ struct DistilPair {
         LOSSD_UNROLL
         for (int i = 0; i < kPack; ++i) q[i] = FastExp(stats.raw.LogProb(raw[i]));
       }
+      Exchange(q, first, target, miss);
       LOSSD_UNROLL
       for (int i = 0; i < kPack; ++i) gradient[i] = soft * gradient[i] + hard * q[i];
-      Exchange(gradient, first, target, Exchange(gradient, first, target, 0) - hard);
       team.Store(out, first, gradient);
     });
   }
@@ -111,6 +132,7 @@ struct DistilPair {
   // d soft / d s. Sets q to the student's probabilities, except for the cosine.
   LOSSD_HD Pack SoftGradient(const Pack& s, const Pack& t, const DistilStats& stats,
                              Pack& q) const {
+    const Mixture& mixture = kind.mixture;
     Pack gradient;
     const auto each = [&](auto entry) {
       LOSSD_UNROLL
@@ -125,19 +147,46 @@ struct DistilPair {
       for (int i = 0; i < kPack; ++i) {
         gradient[i] = stats.of_student * s[i] + stats.of_teacher * t[i];
       }
-    } else if (kind.beta == 0) {
+    } else if (mixture.lopsided() || stats.AnyLikely(s, t)) {
+      each([&](float log_p, float log_q, float p_q) {
+        return PreciseGradient(log_p, log_q, p_q, stats);
+      });
+    } else if (mixture.beta == 0) {
       each([](float log_p, float /*log_q*/, float p_q) { return p_q - FastExp(log_p); });
-    } else if (kind.beta == 1) {
+    } else if (mixture.complement == 0) {
       each([&](float log_p, float log_q, float p_q) {
         return p_q * (log_q - log_p - stats.of_student);
       });
     } else {
       each([&](float log_p, float log_q, float p_q) {
-        const float ratio = MixtureRatios(log_p, log_q, kind.beta).of_q;
-        return p_q * ((1 - kind.beta) * ratio - stats.of_student);
+        return p_q * (mixture.complement * mixture.Fast(log_p, log_q).of_q - stats.of_student);
       });
     }
     return gradient;
+  }
+
+  // One entry of SoftGradient, without the cancellation between two numbers near 1.
+  LOSSD_HD float PreciseGradient(float log_p, float log_q, float q,
+                                 const DistilStats& stats) const {
+    if (kind.mixture.beta == 0) return Difference(log_q, log_p);
+    // A softmax's gradient sums to 0, so this is minus the sum of the other entries.
+    if (stats.Dominates(log_q))
+      return stats.of_student * -expm1f(-stats.student.sum) - stats.of_teacher;
+    return q * (PreciseTerms(log_p, log_q).of_q - stats.of_student);
+  }
+
+  // An entry adds p * of_p + q * of_q to the divergence.
+  LOSSD_HD MixtureRatios PreciseTerms(float log_p, float log_q) const {
+    const Mixture& mixture = kind.mixture;
+    if (mixture.beta == 0) return {log_p - log_q, 0};
+    if (mixture.complement == 0) return {0, log_q - log_p};
+    const MixtureRatios ratios = mixture.Precise(log_p, log_q);
+    return {mixture.beta * ratios.of_p, mixture.complement * ratios.of_q};
+  }
+
+  // e^a - e^b
+  LOSSD_COLD static float Difference(float a, float b) {
+    return a > b ? -expf(a) * expm1f(b - a) : expf(b) * expm1f(a - b);
   }
 };
 
@@ -190,13 +239,15 @@ struct DistilRows {
 
   struct Sums {
     float of_p = 0;
-    float of_q = 0;
+    float of_q = 0;  // without `dominant`
+    float dominant = 0;
     float largest = 0;  // among the terms of of_q
     float entropy = 0;
 
     LOSSD_HD void Merge(const Sums& other) {
       of_p += other.of_p;
       of_q += other.of_q;
+      dominant += other.dominant;
       largest = fmaxf(largest, other.largest);
       entropy += other.entropy;
     }
@@ -206,7 +257,7 @@ struct DistilRows {
   LOSSD_HD Norms Measure(Team& team, int64_t row) const {
     const int32_t target = pair.targets[row];
     const auto fold = [&](Norms& norms, int first, Pack& s, Pack& t) {
-      Pack raw = pair.ToLogits(team, first, s, t);
+      const Pack raw = pair.ToLogits(team, first, s, t);
       if (pair.kind.cosine) {
         LOSSD_UNROLL
         for (int i = 0; i < kPack; ++i) {
@@ -219,7 +270,10 @@ struct DistilRows {
         norms.teacher.Add(t);
       }
       if (pair.kind.hard && !pair.hard_is_soft()) norms.raw.Add(raw);
-      norms.target += Exchange(raw, first, target, 0);
+      // Read again, as `raw` cannot tell a finite mask from -inf.
+      if (static_cast<unsigned>(target - first) < kPack) {
+        norms.target += pair.student[row].Get(target) + pair.student_options.bias[0].Get(target);
+      }
     };
     return team.template Reduce<Norms>(pair.teacher.cols, pair.student[row], pair.teacher[row],
                                        fold);
@@ -228,7 +282,7 @@ struct DistilRows {
   // These two fill in `result`, and return a bound on d soft / d s.
   LOSSD_HD float Cosine(const Norms& norms, DistilStats& result) const {
     constexpr float kFloor = 1e-12f;
-    const float beta = pair.kind.beta;
+    const float beta = pair.kind.mixture.beta;
     const float length = fmaxf(sqrtf(norms.student.sum), kFloor);
     const float inverse = 1 / (length * fmaxf(sqrtf(norms.teacher.sum), kFloor));
     const float cosine = norms.dot * inverse;
@@ -240,7 +294,7 @@ struct DistilRows {
 
   template <class Team>
   LOSSD_HD float JensenShannon(Team& team, int64_t row, DistilStats& result) const {
-    const float beta = pair.kind.beta;
+    const Mixture& mixture = pair.kind.mixture;
     const auto fold = [&](Sums& sums, int first, Pack& s, Pack& t) {
       pair.ToLogits(team, first, s, t);
       const auto each = [&](auto add) {
@@ -254,27 +308,37 @@ struct DistilRows {
           sums.entropy -= q * log_q;
         }
       };
-      if (beta == 0) {
+      if (mixture.lopsided() || result.AnyLikely(s, t)) {
+        each([&](float log_p, float log_q) {
+          const MixtureRatios terms = pair.PreciseTerms(log_p, log_q);
+          sums.of_p += FastExp(log_p) * terms.of_p;
+          if (!result.Dominates(log_q)) return terms.of_q;
+          sums.dominant += FastExp(log_q) * terms.of_q;
+          return 0.0f;
+        });
+      } else if (mixture.beta == 0) {
         each([&](float log_p, float log_q) {
           sums.of_p += FastExp(log_p) * (log_p - log_q);
           return 0.0f;
         });
-      } else if (beta == 1) {
+      } else if (mixture.complement == 0) {
         each([](float log_p, float log_q) { return log_q - log_p; });
       } else {
         each([&](float log_p, float log_q) {
-          const MixtureRatios ratios(log_p, log_q, beta);
-          sums.of_p += beta * FastExp(log_p) * ratios.of_p;
-          return (1 - beta) * ratios.of_q;
+          const MixtureRatios ratios = mixture.Fast(log_p, log_q);
+          sums.of_p += mixture.beta * FastExp(log_p) * ratios.of_p;
+          return mixture.complement * ratios.of_q;
         });
       }
     };
     const Sums sums =
         team.template Reduce<Sums>(pair.teacher.cols, pair.student[row], pair.teacher[row], fold);
-    result.soft = -Unmask(-(sums.of_p + sums.of_q));
+    result.of_student = sums.of_q + sums.dominant;
+    result.of_teacher = sums.of_q;
+    result.soft = -Unmask(-(sums.of_p + result.of_student));
     result.entropy = sums.entropy;
-    result.of_student = sums.of_q;
-    return beta == 0 ? 1 : sums.largest + fabsf(sums.of_q);
+    if (mixture.beta == 0) return 1;
+    return fmaxf(sums.largest, fabsf(sums.dominant)) + fabsf(result.of_student) + fabsf(sums.of_q);
   }
 
   template <class Team>
@@ -284,7 +348,7 @@ struct DistilRows {
     result.student = norms.student.Close();
     result.teacher = norms.teacher.Close();
     result.raw = pair.hard_is_soft() ? result.student : norms.raw.Close();
-    if (pair.kind.hard) result.hard = -Unmask(result.raw.LogProb(norms.target));
+    if (pair.kind.hard) result.hard = -result.raw.LogProb(norms.target);
     const float soft_bound =
         pair.kind.cosine ? Cosine(norms, result) : JensenShannon(team, row, result);
     result.bound =

@@ -123,7 +123,10 @@ struct CrossEntropyRows {
       return;
     }
     const RowStats result = ScoreRow(team, logits[row], options, target);
-    if (team.leader()) stats[row] = result;
+    if (team.leader()) {
+      stats[row] = result;
+      UnmaskTarget(logits[row].Get(target), options.transform, stats[row]);
+    }
     if (!gradient) return;
     const float weight = options.class_weights ? options.class_weights[0].Get(target) : 1;
     DifferentiateRow(team, logits[row], options,

@@ -11,14 +11,15 @@ namespace lossd {
 // x is the input that gets the gradient, and y the constant.
 struct Pairwise {
   enum class Kind : int32_t {
-    kKl,              // x = ln q, y = p; `parameter` is the floor under p's logarithm
+    kKl,              // x = ln q, y = p; `floor` lies under p in its logarithm
     kLogKl,           // x = ln q, y = ln p
     kReverseKl,       // x = ln q, y = ln p
-    kJensenShannon,   // x = ln q, y = ln p; `parameter` is beta
+    kJensenShannon,   // x = ln q, y = ln p
     kTotalVariation,  // x and y are probabilities
   };
   Kind kind;
-  float parameter = 0;
+  float floor = 0;
+  Mixture mixture = {};
 
   // Replaces x by the terms and y by their derivatives with respect to x.
   LOSSD_HD void Apply(Pack& x, Pack& y) const {
@@ -29,7 +30,7 @@ struct Pairwise {
     switch (kind) {
       case Kind::kKl:
         return each([&](float& a, float& b) {
-          a = b == 0 ? 0 : b * (FastLog(fmaxf(b, fmaxf(parameter, FLT_MIN))) - a);
+          a = b == 0 ? 0 : b * (FastLog(fmaxf(b, fmaxf(floor, FLT_MIN))) - a);
           b = -b;
         });
       case Kind::kLogKl:
@@ -44,13 +45,20 @@ struct Pairwise {
           a = q == 0 ? 0 : q * (a - b);
           b = a + q;
         });
-      case Kind::kJensenShannon:
-        return each([&](float& a, float& b) {
-          const MixtureRatios ratios(ClampMasked(b), ClampMasked(a), parameter);
-          const float of_q = (1 - parameter) * FastExp(a) * ratios.of_q;
-          a = parameter * FastExp(b) * ratios.of_p + of_q;
-          b = of_q;
-        });
+      case Kind::kJensenShannon: {
+        const auto with = [&](auto ratios_of) {
+          each([&](float& a, float& b) {
+            const MixtureRatios ratios = ratios_of(ClampMasked(b), ClampMasked(a));
+            const float of_q = mixture.complement * FastExp(a) * ratios.of_q;
+            a = mixture.beta * FastExp(b) * ratios.of_p + of_q;
+            b = of_q;
+          });
+        };
+        if (mixture.lopsided() || fmaxf(MaxOf(x), MaxOf(y)) > kLikely) {
+          return with([&](float log_p, float log_q) { return mixture.Precise(log_p, log_q); });
+        }
+        return with([&](float log_p, float log_q) { return mixture.Fast(log_p, log_q); });
+      }
       case Kind::kTotalVariation:
         return each([](float& a, float& b) {
           const float gap = a - b;

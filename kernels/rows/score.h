@@ -101,4 +101,21 @@ struct ScoreLogits {
   }
 };
 
+// UnmaskTarget for rows that have been scored under a bias.
+struct UnmaskTargets {
+  int64_t count;
+  Matrix bias;  // [1, V] over all ranks
+  Transform transform;
+  const int32_t* tokens;  // [count], from the start of the vocabulary
+  RowStats* stats;        // [count], updated
+
+  int64_t rows() const { return count; }
+  static int64_t width() { return 1; }
+
+  template <class Team>
+  LOSSD_HD void operator()(Team& team, int64_t row) const {
+    if (team.leader()) UnmaskTarget(bias[0].Get(tokens[row]), transform, stats[row]);
+  }
+};
+
 }  // namespace lossd

@@ -42,10 +42,11 @@ struct WeighPicks {
   float unit;
   Variances* variances;  // added to
 
-  // The entropy's gradient needs z, which a share gives well enough only for unlikely tokens, and
-  // not at all once a softcap's slope is in it.
+  // The entropy's gradient needs z, which a 16-bit share gives well enough only for unlikely
+  // tokens, and no share at all once a softcap's slope is in it.
   LOSSD_HD bool NeedsProduct(const PickedRow& row, const Pick& pick) const {
-    return row.k.b != 0 && (options.transform.capped() || pick.share * row.size > 0x1p-6f);
+    const bool coarse = weight.dtype != DType::kF32 && pick.share * row.size > 0x1p-6f;
+    return row.k.b != 0 && (options.transform.capped() || coarse);
   }
 
   // `product` is the hidden state's with the pick's row of the weight, if that is needed.
@@ -54,7 +55,14 @@ struct WeighPicks {
     if (NeedsProduct(row, pick)) {
       float z[] = {ClampMasked(product + options.bias[0].Get(pick.column))};
       options.transform.Apply(z);
-      gap = fminf(z[0] - row.k.top, 0);
+      // This product is summed in another order than scoring's was. A huge scale magnifies that
+      // until the share is the better witness, which shows when the two differ by more than the
+      // share's rounding.
+      const float rounding = weight.dtype == DType::kF32 ? 0x1p-14f : 0x1p-7f;
+      const float of_product = fminf(z[0] - row.k.top, 0);
+      const float of_share = gap - logf(options.transform.Slope(z[0]));
+      const bool agree = !(fabsf(of_product - of_share) > rounding) || of_share > rounding;
+      gap = agree ? of_product : of_share > -rounding ? 0 : of_share;
     }
     return fmaxf(pick.share, 1) * row.size * (row.k.a + row.k.b * gap);
   }

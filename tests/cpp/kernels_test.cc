@@ -52,6 +52,41 @@ TEST_P(BackendTest, MultipliesInEveryOrientationAndType) {
   }
 }
 
+TEST_P(BackendTest, ScatterAddsUpAnyNumberOfRows) {
+  const Tensor sums = Put(Numbers(DType::kF32, {7, 1}, {1, 2, 4, 8, 16, 32, 64}));
+  const Tensor out = Put(Random(DType::kF32, {4, 1}, 1));
+  ScatterRows(*backend_, MatrixOf(sums), std::vector{3, 3, 3, 3, 0, 1, 1}, 2, MatrixOf(out));
+  EXPECT_THAT(Get(out), testing::ElementsAre(32, 192, 0, 30));
+}
+
+TEST_P(BackendTest, PinnedMemoryMayBeReusedAsSoonAsItIsUploaded) {
+  constexpr int64_t kBytes = 64 << 20;  // The copy is still under way when the call could return.
+  const Buffer host = backend_->AllocatePinned(kBytes);
+  const Buffer device = backend_->Allocate(kBytes);
+  char& last = static_cast<char*>(host->data())[kBytes - 1];
+  last = 1;
+  backend_->Upload(device->data(), host->data(), kBytes);
+  last = 2;
+  char arrived = 0;
+  backend_->Download(&arrived, static_cast<char*>(device->data()) + kBytes - 1, 1);
+  EXPECT_EQ(arrived, 1);
+}
+
+TEST_P(BackendTest, AnExceptionInAHostTaskIsNotLost) {
+  const Tensor out = Put(Scalar(0));
+  std::exception_ptr failure;
+  const auto run = [&] {
+    backend_->Enqueue(
+        {.inputs = {},
+         .outputs = {{static_cast<char*>(out.data), 4}},
+         .work = [](auto /*room*/) { throw Error(Code::kInternal, "no formula"); },
+         .on_failure = [&](std::exception_ptr error) { failure = std::move(error); }});
+    EXPECT_TRUE(std::isnan(Get(out)[0]));  // Only a GPU comes here.
+    if (failure) std::rethrow_exception(failure);
+  };
+  EXPECT_THAT(run, FailsWith(Code::kInternal, "no formula"));
+}
+
 TEST_P(BackendTest, SumsRaggedGroupsOfRows) {
   const Tensor in = Put(Random(DType::kBF16, {700, 301}, 1));
   const std::vector<double> values = Get(in);

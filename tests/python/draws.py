@@ -133,6 +133,7 @@ class Draw:
             "temperature": self.one_of(1.0, 0.8),
             "use_bias_correction_kl": self.coin(),
         }
+        options["use_bias_correction_kl"] &= options["beta"] != 0
         options |= {
             "cispo": {"epsilon_high": 1.1},
             "sapo": {"sapo_temperature_pos": 0.7, "sapo_temperature_neg": 1.6},
@@ -181,9 +182,12 @@ class Draw:
             ),
             "num_items_in_batch": self.one_of(None, 90, torch.tensor(70)),
         }
-        inputs |= self.one_of(
+        if kind not in ("dapo", "cispo", "vespo"):
+            inputs["num_items_in_batch"] = None
+        kl_inputs = self.one_of(
             {"ref_per_token_logps": logp + self.normal(*self.grid, scale=0.4)}, self.near(policy)
         )
+        inputs |= kl_inputs if options["beta"] != 0 else {}
         return self.case("FusedLinearGRPOLoss", options, inputs)
 
     def preference(self, name, options, **more):
@@ -197,18 +201,16 @@ class Draw:
 
     def FusedLinearDPOLoss(self):
         kind = self.one_of(*DPO_TYPES)
-        options = {"loss_type": kind, "alpha": 0.6, "use_ref_model": True}
+        options = {"loss_type": kind, "use_ref_model": True}
         options |= {name: self.coin() for name in ("compute_nll_loss", "average_log_prob")}
+        options |= {"alpha": 0.6} if options["compute_nll_loss"] else {}
         options |= {"label_smoothing": 0.2} if kind in ("exo_pair", "robust") else {}
         options |= {"discopop_tau": 0.3} if kind == "discopop" else {}
         return self.preference("FusedLinearDPOLoss", options)
 
     def contrastive(self):
-        return {
-            "alpha": 0.6,
-            "label_smoothing": self.one_of(0.0, 0.1),
-            "compute_nll_loss": self.coin(),
-        }
+        options = {"label_smoothing": self.one_of(0.0, 0.1), "compute_nll_loss": self.coin()}
+        return options | ({"alpha": 0.6} if options["compute_nll_loss"] else {})
 
     def FusedLinearCPOLoss(self):
         return self.preference(

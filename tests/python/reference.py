@@ -58,7 +58,7 @@ def logprobs(
     found = {
         "logp": pick(log_p, ids, live),
         "entropy": clean(-(log_p.exp() * log_p.clamp(min=-1e30)).sum(-1), live),
-        "lse": clean(z.logsumexp(-1), live).detach(),
+        "lse": clean(z.logsumexp(-1), live),
         "is_top1": (z.argmax(-1) == ids) & live,
         "mean_logits": clean(z.mean(-1), live).detach(),
         "log_sum_sq_probs": clean((2 * log_p).logsumexp(-1), live).detach(),

@@ -325,6 +325,11 @@ def test_a_head_on_another_device_is_refused(gpu):
         ("FusedLinearKTOLoss", {"ref_input": torch.zeros(3)}),
         ("FusedLinearORPOLoss", {"nll_target": ids_with(1), "compute_nll_loss": False}),
         ("KLDIVLoss", {"eps": 0.1, "log_target": True}),
+        (GRPO, {"num_items_in_batch": 24, "loss_type": "bnpo"}),
+        (GRPO, {"ref_weight": torch.zeros(3)}),
+        (DPO, {"alpha": 0.5, "compute_nll_loss": False}),
+        ("FusedLinearCPOLoss", {"alpha": 0.5, "compute_nll_loss": False}),
+        ("FusedLinearSimPOLoss", {"alpha": 0.5, "compute_nll_loss": False}),
     ],
 )
 def test_what_is_set_but_unread_warns_once(name, changes, device, route):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import lossd.torch
-from cases import DTYPES, MATRICES, WITHOUT_HEAD, Case, assert_close, relative_error
+from cases import DTYPES, GRADIENT_ERROR, MATRICES, WITHOUT_HEAD, Case, assert_close, relative_error
 from draws import NAMES, STATISTICS, Draw, Sizes, draw, plain_grpo, plain_logprobs
 from plans import each_plan
 
@@ -330,3 +330,96 @@ def test_any_rows_may_lack_a_gradient(max_rows, device):
         each = dataclasses.replace(case, upstream=[case.upstream[0] * live.to(device)])
         with lossd.torch.execution(plan="keep", max_rows=max_rows):
             assert not each.check().gradients["hidden"][~live].any()
+
+
+@pytest.mark.parametrize("with_logp", [False, True])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_lse_has_a_gradient(dtype, with_logp, device, route):
+    case = plain_logprobs(outputs=("logp", "lse"), temperature=0.7, softcap=6.0)
+    of_lse = Draw(1).normal(*positions(case))
+    for scale in (1.0, 0.01):  # The smaller leaves the kept matrix as it is.
+        upstream = [case.upstream[0].sign() if with_logp else None, scale * of_lse]
+        each = dataclasses.replace(case, upstream=upstream).to(device, DTYPES[dtype])
+        for run, _ in each_plan(each):
+            each.check(run)
+
+
+def test_an_unused_lse_changes_nothing(device):
+    case = plain_logprobs().to(device, torch.bfloat16)
+    with lossd.torch.execution() as trace:
+        plain, with_lse = case.run(), case.changed(outputs=("logp", "lse")).run()
+    assert trace.backward[0] == trace.backward[1]
+    assert all(map(torch.equal, plain.gradients.values(), with_lse.gradients.values()))
+
+
+@pytest.mark.parametrize("mask", [-1e27, -1e30, torch.finfo(torch.bfloat16).min])
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_a_finite_mask_leaves_its_token_a_finite_log_probability(dtype, mask, device, route):
+    x, w = (torch.randn(n, 16, device=device, dtype=DTYPES[dtype]) for n in (2, 40))
+    ids = torch.tensor([3, 5], device=device)
+    bias = torch.zeros(40, device=device).index_fill(0, ids[0], mask)
+    logits = x.float() @ w.float().T + bias
+    want = logits.double().log_softmax(-1)[[0, 1], ids].float()
+    hard = lossd.torch.FusedLinearJSDLoss(weight_hard_loss=1.0, weight_soft_loss=0.0)
+    for got in (
+        lossd.torch.logprobs(x, w, ids, bias).logp,
+        -lossd.torch.FusedLinearCrossEntropyLoss(reduction="none")(w, x, ids, bias),
+        -lossd.torch.CrossEntropyLoss(reduction="none")(logits, ids),
+        -torch.stack([hard(x[[i]], w, x[[i]], w, ids[[i]], bias, bias) for i in range(2)]),
+    ):
+        torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-5)
+    halved = lossd.torch.logprobs(x, w, ids, bias, temperature=2.0).logp[0]
+    torch.testing.assert_close(halved, want[0] / 2)
+
+
+def given_logits(name, student, teacher, **options):
+    """A distillation loss whose heads are the identity."""
+    eye = torch.eye(student.shape[1])
+    inputs = {"student_input": student, "student_weight": eye}
+    inputs |= {"teacher_input": teacher, "teacher_weight": eye}
+    return Case(name, options, inputs, ("student_input",))
+
+
+@pytest.mark.parametrize("agree", [True, False])
+@pytest.mark.parametrize("beta", [0.0, 0.3, 1.0])
+def test_a_divergence_between_confident_models(beta, agree, device):
+    student, teacher = Draw(0).normal(2, 8, 200)
+    student[:, 7], teacher[:, 7 if agree else 90] = 20.0, 23.0
+    case = given_logits("FusedLinearJSD", student, teacher, jsd_beta=beta)
+    case = case.to(device, torch.float32)
+    want = case.expected()
+    for run, _ in each_plan(case):
+        case.check(run)
+        assert relative_error(run.outputs[0].detach(), want.outputs[0].detach()) < 1e-5
+
+
+def test_the_hard_loss_of_a_confident_student(device):
+    student, teacher = Draw(0).normal(2, 8, 200)
+    student[:, 7] = 20.0
+    case = given_logits("FusedLinearJSDLoss", student, teacher, weight_soft_loss=0.0)
+    case.inputs["true_labels"] = torch.full((8,), 7)
+    case.to(device, torch.float32).check()
+
+
+@pytest.mark.parametrize("beta", [1e-7, 1e-3, 1 - 1e-3, 1 - 1e-9])
+def test_jensen_shannon_near_the_ends_of_beta(beta, device):
+    student, teacher = Draw(0).normal(2, 8, 200, scale=3)
+    given = {"log_q": student.log_softmax(-1), "log_p": teacher.log_softmax(-1)}
+    for case in (
+        given_logits("FusedLinearJSD", student, teacher, jsd_beta=beta),
+        Case("JSD", {"beta": beta}, given, ("log_q",)),
+    ):
+        each = case.to(device, torch.float32)
+        got, want = each.check().outputs[0], each.expected().outputs[0]
+        assert relative_error(got.detach(), want.detach()) < 1e-5
+
+
+@pytest.mark.parametrize("temperature", [1e-5, 1e-7])
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_a_sampled_entropy_gradient_at_a_tiny_temperature(dtype, temperature, device):
+    case = plain_logprobs(outputs=("logp", "entropy"), temperature=temperature)
+    case = dataclasses.replace(case, upstream=case.upstream * 2).to(device, DTYPES[dtype])
+    with lossd.torch.backward_mode("sampled", seed=0), lossd.torch.execution(plan="sampled"):
+        got = case.run()
+    for name, want in case.expected().gradients.items():
+        assert relative_error(got.gradients[name], want) < GRADIENT_ERROR[DTYPES[dtype]]

@@ -47,7 +47,7 @@ def logprobs(
 
     The logits get the bias, the scale, the softcap and the temperature, in that order. Positions
     where `mask` is 0 are not computed. `outputs` names the fields of `Logprobs` to fill. They are
-    float32, except for the bool `is_top1`, and `logp` and `entropy` are differentiable.
+    float32, except for the bool `is_top1`, and `logp`, `entropy` and `lse` are differentiable.
     """
     outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
     if not outputs:
@@ -62,7 +62,7 @@ def logprobs(
         {"logprobs": options},
         {"hidden": hidden, "weight": weight, "ids": ids, "bias": bias, "mask": mask},
         [InputNames("hidden", "weight", "bias")],
-        [name for name in ("logp", "entropy") if name in outputs],
+        [name for name in ("logp", "entropy", "lse") if name in outputs],
     )
     return Logprobs(**results)
 
