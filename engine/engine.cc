@@ -4,6 +4,7 @@
 
 namespace lossd {
 
+Engine::Engine() : runner_(std::make_unique<StepRunner>(std::nullopt)) {}
 Engine::Engine(int64_t workspace_bytes) : runner_(std::make_unique<StepRunner>(workspace_bytes)) {}
 Engine::~Engine() = default;
 

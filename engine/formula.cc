@@ -35,6 +35,7 @@ std::unique_ptr<Backend> Formula::Fork(Backend& backend, const Overlap& overlap)
 
 EngineResult Formula::EnqueueOutputs(const Pending& pending, Backend& backend,
                                      const Overlap& overlap) const {
+  const ProfilerRange range(backend, "lossd outputs");
   HostTask formula{pending.fetches, {}, [loss = loss_, scores = scores_](auto room) {
                      WriteOutputs(*loss, *scores, room);
                    }};
@@ -65,6 +66,7 @@ std::vector<RowGrad> Formula::UnitGrads(const std::string& output) const {
 
 std::vector<RowGrad> Formula::RowGrads(const TensorMap& upstream, Backend& backend,
                                        const Overlap& overlap) const {
+  const ProfilerRange range(backend, "lossd row gradients");
   const std::unique_ptr<Backend> side = overlap ? Fork(backend, overlap) : nullptr;
   Backend& reader = side ? *side : backend;
   // Allocated and touched before the wait, after which every microsecond leaves the GPU idle.

@@ -6,13 +6,13 @@
 namespace lossd {
 namespace {
 
-v1::Report ReportOf(const Work& work, const Scorer& scorer) {
+v1::Report ReportOf(const Work& work, const Pass& pass) {
   v1::Report report;
   report.set_plan(work.plan);
-  report.set_kernels(scorer.kernels());
+  report.set_kernels(pass.scorer.kernels());
   report.set_rows(work.rows);
   report.set_chunks(work.chunks);
-  report.set_workspace_bytes(work.workspace_bytes);
+  report.set_workspace_bytes(work.workspace_bytes + pass.reserve.counted);
   if (work.sampling) *report.mutable_sampling() = *work.sampling;
   return report;
 }
@@ -23,13 +23,16 @@ class HeadStep : public LossStep {
 
  private:
   EngineResult RunForward(const Call& call) override {
-    const std::unique_ptr<Scorer> scorer = MakeScorer(call, true);
-    ForwardPass pass(PassOf(call, *scorer));
+    needs_ = NeedsOf(call.inputs);
+    const Reserve reserve = ReserveFor(call, true);
+    const std::unique_ptr<Scorer> scorer = MakeScorer(call, reserve, true);
+    ForwardPass pass(PassOf(call, reserve, *scorer));
     std::unique_ptr<Plan> plan = ChooseForward(pass);
     const Work work = plan->Forward(pass);
-    if (work.held_bytes) slot_ = workspace_->Keep(std::move(plan), *work.held_bytes);
+    if (work.held_bytes)
+      slot_ = workspace_->Keep(std::move(plan), *work.held_bytes, work.borrowed_bytes);
     EngineResult result = pass.TakeResult();
-    result.report = ReportOf(work, *scorer);
+    result.report = ReportOf(work, pass);
     result.flops = work.flops;
     return result;
   }
@@ -40,8 +43,9 @@ class HeadStep : public LossStep {
     slot_.reset();
     if (!OnAll(call.context.votes, plan != nullptr)) plan = nullptr;
 
-    const std::unique_ptr<Scorer> scorer = MakeScorer(call, false);
-    BackwardPass pass(PassOf(call, *scorer), upstream);
+    const Reserve reserve = ReserveFor(call, false);
+    const std::unique_ptr<Scorer> scorer = MakeScorer(call, reserve, false);
+    BackwardPass pass(PassOf(call, reserve, *scorer), upstream);
     if (!plan) plan = ChooseBackward(pass);
     std::optional<Work> work = plan ? plan->Backward(pass) : std::nullopt;
     if (!work) {
@@ -49,23 +53,47 @@ class HeadStep : public LossStep {
       work = LastResort()->Backward(pass);
     }
     EngineGradients gradients = pass.gradients.Finish();
-    gradients.report = ReportOf(*work, *scorer);
+    gradients.report = ReportOf(*work, pass);
     gradients.flops = work->flops;
     return gradients;
   }
 
-  Pass PassOf(const Call& call, Scorer& scorer) {
-    return {call, task(), scorer, formula_, *workspace_, execution_, gradients_, sampling_};
+  GemmNeeds NeedsOf(const TensorMap& inputs) const {
+    GemmNeeds needs{.trains = !gradients_.empty(), .rows = task().rows()};
+    for (const auto& [name, gradient] : gradients_) needs.gradient_bytes += gradient.held_bytes();
+    for (const Model* model : task().models()) {
+      const DType compute = inputs.at(model->hidden).dtype;
+      const Matrix weight = MatrixOf(inputs.at(model->weight));
+      if (weight.dtype != compute)
+        needs.cast_bytes += Scratch::Bytes(compute, weight.rows, weight.cols);
+      if (compute == DType::kF32)
+        needs.fp32_weights = std::max(needs.fp32_weights, weight.rows * weight.cols);
+    }
+    return needs;
   }
 
-  std::unique_ptr<Scorer> MakeScorer(const Call& call, bool forward) const {
-    const ScorerInputs inputs{task(),       call.inputs,          call.backend,
-                              call.context, execution_.kernels(), *formula_.scores(),
-                              forward,      !gradients_.empty()};
+  Reserve ReserveFor(const Call& call, bool forward) const {
+    return PlanReserve(needs_, call.backend.profile(), call.workspace_bytes, forward);
+  }
+
+  Pass PassOf(Call call, const Reserve& reserve, Scorer& scorer) {
+    call.workspace_bytes -= reserve.counted;
+    return {call,       task(),     scorer,    formula_, *workspace_,
+            execution_, gradients_, sampling_, reserve};
+  }
+
+  std::unique_ptr<Scorer> MakeScorer(const Call& call, const Reserve& reserve, bool forward) const {
+    // A sampled Backward gathers rows from all over the weight, so it needs all of it cast.
+    const bool samples = sampling_.options && !sampling_.obstacle;
+    const GemmSettings settings{execution_.kernels(), samples ? 1 : reserve.cast_share,
+                                reserve.split_bytes};
+    const ScorerInputs inputs{task(),   call.inputs,        call.backend, call.context,
+                              settings, *formula_.scores(), forward,      !gradients_.empty()};
     return task().kind == Task::Kind::kDistil ? MakeDistilScorer(inputs)
                                               : MakeSoftmaxScorer(inputs);
   }
 
+  GemmNeeds needs_;
   std::shared_ptr<PlanSlot> slot_;
 };
 

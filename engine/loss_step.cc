@@ -1,6 +1,7 @@
 #include "engine/loss_step.h"
 
 #include "base/fail.h"
+#include "engine/planner/budget.h"
 #include "engine/planner/execution.h"
 
 namespace lossd {
@@ -24,7 +25,10 @@ LossStep::LossStep(std::unique_ptr<Loss> loss, const Request& request,
       Refuse("gradients: got '{}', want an input that is given and has a gradient, such as '{}'",
              name, task().model.hidden);
     }
-    if (const DType own = request.inputs.at(name).dtype; dtype != own && dtype != DType::kF32) {
+    // A GEMM writes its operands' type or fp32, and a weight is cast to the hidden states' type.
+    const DType own =
+        request.inputs.at(name == task().model.weight ? task().model.hidden : name).dtype;
+    if (dtype != own && dtype != DType::kF32) {
       Refuse("gradients['{}']: got {}, want float32 or {}", name, NameOf(dtype), NameOf(own));
     }
   }
@@ -43,6 +47,15 @@ LossStep::LossStep(std::unique_ptr<Loss> loss, const Request& request,
   }
 }
 
+int64_t LossStep::DefaultBytes() const {
+  if (execution_.workspace_bytes() > 0) return execution_.workspace_bytes();
+  int64_t bytes = 0;
+  for (const auto& [name, gradient] : gradients_) {
+    if (gradient.dtype != DType::kF32) bytes += gradient.held_bytes();
+  }
+  return DefaultWorkspace(bytes, task().kind == Task::Kind::kDistil);
+}
+
 int64_t LossStep::Allowed(int64_t bytes) const {
   return execution_.workspace_bytes() > 0 ? std::min(bytes, execution_.workspace_bytes()) : bytes;
 }
@@ -55,9 +68,10 @@ void LossStep::NoteSampling(v1::Report& report) const {
 
 EngineResult LossStep::Forward(const TensorMap& inputs, const EngineContext& context,
                                Backend& backend) {
+  const ProfilerRange range(backend, "lossd forward");
   device_ = backend.device();
   EngineResult result;
-  workspace_->Run(context, [&](int64_t bytes) {
+  workspace_->Run(context, DefaultBytes(), [&](int64_t bytes) {
     formula_ = Formula(loss_, workspace_);
     sampling_.obstacle = ObstacleTo(task(), execution_);
     result = RunForward({inputs, context, backend, Allowed(bytes)});
@@ -105,8 +119,9 @@ EngineGradients LossStep::Backward(const TensorMap& inputs, const TensorMap& ups
     }
   }
   const std::unique_ptr<Backend> backend = OpenBackend(context.placement);
+  const ProfilerRange range(*backend, "lossd backward");
   EngineGradients gradients;
-  workspace_->Run(context, [&](int64_t bytes) {
+  workspace_->Run(context, DefaultBytes(), [&](int64_t bytes) {
     gradients = RunBackward({inputs, context, *backend, Allowed(bytes)}, upstream);
   });
   NoteSampling(gradients.report);

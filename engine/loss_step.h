@@ -47,6 +47,8 @@ class LossStep : public EngineStep {
   SamplingState sampling_;
 
  private:
+  // The workspace if the engine has no limit of its own.
+  int64_t DefaultBytes() const;
   int64_t Allowed(int64_t bytes) const;
   void NoteSampling(v1::Report& report) const;
 

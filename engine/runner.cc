@@ -15,6 +15,18 @@ void RefuseRemoteHeads(const TensorMap& inputs) {
   }
 }
 
+// A client casts a weight before it sends it, which halves the bytes, and a server counts on that.
+void RefuseCasts(const Task& task, const TensorMap& inputs) {
+  for (const Model* model : task.models()) {
+    if (model->weight.empty()) continue;
+    const DType want = inputs.at(model->hidden).dtype;
+    if (const DType got = inputs.at(model->weight).dtype; got != want) {
+      Refuse("{}.dtype: got {}, want {} as in {}", model->weight, NameOf(got), NameOf(want),
+             model->hidden);
+    }
+  }
+}
+
 // A head's hidden states are awaited block by block, as they are read.
 void AwaitAllButRows(const Task& task, const TensorMap& inputs, const EngineContext& context) {
   if (!context.await) return;
@@ -31,6 +43,7 @@ EngineResult StepRunner::Forward(const Request& request, const EngineContext& co
   RefuseRemoteHeads(request.inputs);
   const std::unique_ptr<Backend> backend = OpenBackend(context.placement);
   auto [loss, warnings, unread] = MakeLoss(request.loss, request.inputs, *backend, context.await);
+  if (context.served) RefuseCasts(loss->task(), request.inputs);
   AwaitAllButRows(loss->task(), request.inputs, context);
   const auto make = loss->task().model.weight.empty() ? MakeMatrixStep : MakeHeadStep;
   std::shared_ptr<LossStep> step = make(std::move(loss), request, WorkspaceOf(backend->device()));

@@ -16,18 +16,19 @@ class Workspace;
 // open steps share. Thread-safe.
 class StepRunner {
  public:
-  explicit StepRunner(int64_t workspace_bytes) : workspace_bytes_(workspace_bytes) {}
+  // Without a limit, each step gets the DefaultWorkspace for its sizes.
+  explicit StepRunner(std::optional<int64_t> workspace_bytes) : workspace_bytes_(workspace_bytes) {}
 
   EngineResult Forward(const Request& request, const EngineContext& context);
 
-  int64_t workspace_bytes() const { return workspace_bytes_; }
+  int64_t workspace_bytes() const { return workspace_bytes_.value_or(0); }
   // What open steps hold, over all devices.
   int64_t kept_bytes() const;
 
  private:
   std::shared_ptr<Workspace> WorkspaceOf(Device device);
 
-  const int64_t workspace_bytes_;
+  const std::optional<int64_t> workspace_bytes_;
   mutable Mutex mutex_;
   std::map<Device, std::shared_ptr<Workspace>> workspaces_ ABSL_GUARDED_BY(mutex_);
 };

@@ -14,6 +14,7 @@ namespace {
 
 // Running out of memory is slow, so a smaller workspace stays for this many calls.
 constexpr int kCallsBeforeGrowing = 100;
+constexpr int kCallsBeforeBetting = 1000;
 constexpr int64_t kSmallestRetry = 16 << 20;
 
 }  // namespace
@@ -21,6 +22,7 @@ constexpr int64_t kSmallestRetry = 16 << 20;
 struct Workspace::Entry {
   PlanSlot plan;
   int64_t counted = 0;
+  int64_t allowance = 0;  // its own workspace and what it borrowed
   std::shared_ptr<std::atomic<int64_t>> total;
 
   void Empty() {
@@ -30,7 +32,8 @@ struct Workspace::Entry {
   ~Entry() { Empty(); }
 };
 
-void Workspace::Run(const EngineContext& context, const std::function<void(int64_t)>& work) {
+void Workspace::Run(const EngineContext& context, int64_t default_bytes,
+                    const std::function<void(int64_t)>& work) {
   if (runner_ == std::this_thread::get_id()) {
     throw Error(Code::kFailedPrecondition, "lossd was called from a signal handler during a call");
   }
@@ -38,10 +41,13 @@ void Workspace::Run(const EngineContext& context, const std::function<void(int64
   const MutexLock lock(running_, std::adopt_lock);
   runner_ = std::this_thread::get_id();
   const absl::Cleanup leave = [this] { runner_ = std::thread::id(); };
-  if (usable_ < limit_ && ++calls_since_shortage_ > kCallsBeforeGrowing) {
-    usable_ = std::min(limit_, 2 * usable_);
+  const int64_t limit = limit_.value_or(default_bytes);
+  if (ceiling_ && ++calls_since_shortage_ > kCallsBeforeGrowing) {
+    ceiling_ = 2 * *ceiling_ < limit ? std::optional(2 * *ceiling_) : std::nullopt;
     calls_since_shortage_ = 0;
   }
+  usable_ = std::min(limit, ceiling_.value_or(limit));
+  if (calls_without_bets_ > 0) --calls_without_bets_;
   std::exception_ptr shortage;
   // When sharded, this first barrier lies outside the loop: a rank that failed before it came here
   // will not try again, so its error must end the call.
@@ -49,8 +55,10 @@ void Workspace::Run(const EngineContext& context, const std::function<void(int64
     try {
       const auto attempt = [&] { work(bytes); };
       context.votes != nullptr ? context.votes->Together(attempt) : attempt();
-      if (bytes < usable_) calls_since_shortage_ = 0;
-      usable_ = bytes;
+      if (shortage && bytes < usable_) {
+        ceiling_ = bytes;
+        calls_since_shortage_ = 0;
+      }
       return;
     } catch (const OutOfMemory&) {
       if (!shortage) shortage = std::current_exception();
@@ -72,20 +80,42 @@ std::unique_ptr<Backend> Workspace::OpenSide(Device device) {
 
 void Workspace::MakeRoom(int64_t bytes) {
   RequireRunning();
-  while (*kept_bytes_ + bytes > usable_ && EvictOldest()) {
+  // A small step must not evict a large one's plan that has room to spare.
+  const auto allowance = [this] {
+    RequireRunning();
+    int64_t most = usable_;
+    for (const std::weak_ptr<Entry>& waiting : entries_) {
+      if (const auto entry = waiting.lock(); entry && entry->plan)
+        most = std::max(most, entry->allowance);
+    }
+    return most;
+  };
+  while (*kept_bytes_ + bytes > allowance() && EvictOldest()) {
   }
 }
 
-std::shared_ptr<PlanSlot> Workspace::Keep(std::shared_ptr<Plan> plan, int64_t bytes) {
+std::shared_ptr<PlanSlot> Workspace::Keep(std::shared_ptr<Plan> plan, int64_t bytes,
+                                          int64_t borrowed) {
   RequireRunning();
   std::erase_if(entries_, [](const auto& entry) { return entry.expired(); });
   const auto entry = std::make_shared<Entry>();
   entry->counted = bytes;
+  entry->allowance = usable_ + borrowed;
   entry->total = kept_bytes_;
   entry->plan = std::move(plan);
   *kept_bytes_ += entry->counted;
   entries_.push_back(entry);
   return {entry, &entry->plan};
+}
+
+void Workspace::NoteLostBet() {
+  RequireRunning();
+  calls_without_bets_ = kCallsBeforeBetting;
+}
+
+bool Workspace::MayBet() const {
+  RequireRunning();
+  return calls_without_bets_ == 0;
 }
 
 void Workspace::RequireRunning() const {

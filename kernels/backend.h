@@ -20,10 +20,10 @@ struct Staged;
 using RowKernel =
     std::variant<const struct CombineRows*, const struct ScoreLogits*, const struct RefineRows*,
                  const struct DifferentiateLogits*, const struct SetTargets*,
-                 const struct UnmaskTargets*, const struct RescaleKept*,
-                 const struct CrossEntropyRows*, const struct PairwiseRows*,
-                 const struct DistilRows*, const struct DistilTile*, const Staged<ScoreLogits>*,
-                 const Staged<RefineRows>*, const Staged<DistilRows>*>;
+                 const struct SplitRows*, const struct FindLowBits*, const struct UnmaskTargets*,
+                 const struct RescaleKept*, const struct CrossEntropyRows*,
+                 const struct PairwiseRows*, const struct DistilRows*, const struct DistilTile*,
+                 const Staged<ScoreLogits>*, const Staged<RefineRows>*, const Staged<DistilRows>*>;
 using SparseKernel =
     std::variant<const struct DrawPicks*, const struct PackPicks*, const struct WeighPicks*,
                  const struct SortByColumn*, const struct SparseProduct*, const struct AddSquare*>;
@@ -111,6 +111,10 @@ class Backend {
   // Holds back later work until another stream of this device has reached the event.
   virtual void WaitFor(const Event& event) = 0;
 
+  // Names a stretch of calls for a profiler. Use ProfilerRange.
+  virtual void PushRange(const char* /*name*/) {}
+  virtual void PopRange() {}
+
   virtual void RunGemm(const Gemm& gemm) = 0;
   // A RowKernel or a SparseKernel.
   template <class Kernel>
@@ -129,6 +133,17 @@ class Backend {
  private:
   virtual void Dispatch(RowKernel kernel) = 0;
   virtual void Dispatch(SparseKernel kernel) = 0;
+};
+
+// On a GPU, an NVTX range for as long as this lives.
+class ProfilerRange {
+ public:
+  ProfilerRange(Backend& backend, const char* name) : backend_(backend) { backend.PushRange(name); }
+  ProfilerRange(const ProfilerRange&) = delete;
+  ~ProfilerRange() { backend_.PopRange(); }
+
+ private:
+  Backend& backend_;
 };
 
 // Cheap enough to call for every request. Loads the CUDA backend on first use.

@@ -68,6 +68,29 @@ struct Matrix {
   }
 };
 
+// What scoring keeps for Backward: the first columns of a [rows, V] matrix, or all of them. They
+// may lie in two allocations, so that one can be freed before the other. Absent if `first` is.
+struct Kept {
+  Matrix first;
+  Matrix second;  // the columns that follow, or absent; `first` then ends on a whole pack
+
+  // NOLINTNEXTLINE(google-explicit-constructor): one matrix is the usual case.
+  LOSSD_HD Kept(const Matrix& low = {}, const Matrix& high = {}) : first(low), second(high) {}
+
+  LOSSD_HD explicit operator bool() const { return static_cast<bool>(first); }
+  LOSSD_HD int64_t cols() const { return first.cols + second.cols; }
+  LOSSD_HD Kept Rows(int64_t from, int64_t count) const {
+    return {first.Rows(from, count), second.Rows(from, count)};
+  }
+
+  // Calls function(part, its first column) for each part that is present.
+  template <class Function>
+  void ForEachPart(Function function) const {
+    if (first) function(first, int64_t{0});
+    if (second) function(second, first.cols);
+  }
+};
+
 // Scratch rows start on 128-byte lines, which the fast matrix kernels need for any vocabulary.
 LOSSD_HD constexpr int64_t PaddedStride(int64_t cols) { return RoundUp(cols, 64); }
 

@@ -32,6 +32,11 @@ struct DeviceProfile {
   double gather_cost_fp32;
   double gather_cost_16_bit;
 
+  // An fp32 GEMM of at least this many multiply-adds is faster on tensor cores, with up to this
+  // much scratch memory. See split_gemm.h. 0 if there are none.
+  double split_from;
+  int64_t split_bytes;
+
   // The device would idle while the host runs a formula. That takes about as long as one wave of a
   // GEMM of this depth. 0 if the host is the device.
   int64_t formula_depth;

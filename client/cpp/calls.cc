@@ -40,6 +40,9 @@ class Builder {
     Input(names.hidden, model.hidden, model.hidden_gradient)
         .Input(names.weight, model.weight, model.head_gradient)
         .Input(names.bias, model.bias, model.head_gradient);
+    if (model.head_gradient && model.weight.dtype != model.hidden.dtype) {
+      request_.gradients[names.weight] = DType::kF32;
+    }
   }
 
   Request request_;

@@ -55,7 +55,11 @@ RemoteStep::Prepared RemoteStep::Prepare(const Request& request, Backend& backen
     prepared.send_order[model->hidden] =
         model == &task.model && task.kind == Task::Kind::kSoftmax ? 2 : 1;
     if (model->weight.empty() || inputs.at(model->weight).head) continue;
-    prepared.weights[model->weight] = ContentId(backend, OnBackend(inputs, model->weight, backend));
+    OnBackend(inputs, model->weight, backend);
+    Tensor& weight = inputs.at(model->weight);
+    const DType compute = inputs.at(model->hidden).dtype;
+    if (weight.dtype != compute) weight = SumOf(backend, weight, nullptr, compute);
+    prepared.weights[model->weight] = ContentId(backend, weight);
   }
   for (const auto& [name, output] : task.outputs) {
     if (output.differentiable) prepared.output_bytes += 4 * Elements(output.shape);

@@ -118,6 +118,7 @@ class Divergence : public RowValueLoss {
     AddUnmaskedRows(task_, inputs, "mask", "");
     task_.outputs = {{"divergence", {.shape = task_.shape, .differentiable = true}},
                      {"entropy", {task_.shape}}};
+    task_.averaged_output = "divergence";
   }
 
   TensorMap Outputs(const Scores& scores) const override {

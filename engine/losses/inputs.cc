@@ -112,10 +112,6 @@ Model Inputs::ReadHead(const ModelRoles& names, const Tensor& hidden) {
   }
   RequireMatrix(names.weight, 2);
   Get(names.weight, {{weight.shape[0], hidden.cols()}});
-  if (weight.dtype != hidden.dtype) {
-    Refuse("{}.dtype: got {}, want {} as in {}", names.weight, NameOf(weight.dtype),
-           NameOf(hidden.dtype), names.hidden);
-  }
   const bool biased = Has(names.bias);
   if (biased && weight.head && weight.head->bias) {
     Refuse("{}: got a tensor, want none, as head '{}' has its own", names.bias, weight.head->name);

@@ -62,6 +62,9 @@ struct Task {
   // All that Loss::Outputs returns.
   std::map<std::string, Output> outputs = {{"loss", {.differentiable = true}}};
 
+  // Set for an output with a value at each position that trainers nearly always average. A plan may
+  // bet that all its rows get the same upstream gradient.
+  std::string averaged_output = {};
   std::string logp_output = {};  // set if the only output is each position's logp, or 0
   bool all_stats = false;        // Scores::stats is read
   bool extras = false;           // RowStats::argmax() and logit_sum are read

@@ -10,10 +10,15 @@ std::unique_ptr<Plan> ChooseForward(ForwardPass& pass) {
   }
   const Tiling tiling = Agreed(pass.context.votes, PlanStep(pass.ProblemOf(pass.rows()),
                                                             pass.workspace_bytes, pass.execution));
-  pass.workspace.MakeRoom(tiling.working_bytes);
+  // By default each step has a workspace of its own, and only one that may keep something evicts.
+  if (pass.workspace.has_limit() || !pass.wanted.empty()) pass.MakeRoom(tiling.working_bytes);
   switch (tiling.plan) {
     case Execution::KEEP:
       return MakeKeepPlan(tiling);
+    case Execution::KEEP_PART:
+      return MakeKeepPartPlan(tiling);
+    case Execution::FROZEN_HEAD:
+      return MakeFrozenHeadPlan(tiling);
     case Execution::ROW_CHUNKS:
       return MakeRowChunkPlan(tiling);
     default:  // DIRECT is the Forward of RECOMPUTE, with no Backward to come.

@@ -17,6 +17,8 @@ std::unique_ptr<Plan> LastResort();
 
 // Each of these is defined by its plan's file in engine/plans.
 std::unique_ptr<Plan> MakeKeepPlan(const Tiling& tiling);
+std::unique_ptr<Plan> MakeKeepPartPlan(const Tiling& tiling);
+std::unique_ptr<Plan> MakeFrozenHeadPlan(const Tiling& tiling);
 std::unique_ptr<Plan> MakeRowChunkPlan(const Tiling& tiling);
 std::unique_ptr<Plan> MakeRecomputePlan(const Tiling& tiling);
 // These two score some rows first. They are null, and leave the reason in `pass.sampling`, if the

@@ -5,6 +5,7 @@
 
 #include "base/fail.h"
 #include "base/size.h"
+#include "engine/planner/sizes.h"
 #include "kernels/sparse/draw.h"
 
 namespace lossd {
@@ -18,20 +19,6 @@ constexpr int64_t kShardedRows = 8192;
 // gradient leaves before the work ahead ends, so more of it would leave the network idle.
 constexpr int64_t kFormulasAway = 5;
 constexpr int64_t kStreamedFormulasAway = 1;
-
-int64_t Capped(int64_t size, int64_t limit) { return limit > 0 ? std::min(size, limit) : size; }
-
-// The size of the fewest, equal parts of `total` that are at most `most`, in whole tiles if it can.
-int64_t EvenPart(const Problem& p, int64_t total, int64_t most) {
-  if (most >= total) return total;
-  if (most < 2 * p.device.tile) return std::max<int64_t>(most, 0);
-  return RoundUp(CeilDiv(total, CeilDiv(total, most / p.device.tile * p.device.tile)),
-                 p.device.tile);
-}
-
-int64_t KeptPerRow(const Problem& p) { return PaddedStride(p.vocab) * p.element_bytes; }
-int64_t SumsPerRow(const Problem& p) { return PaddedStride(p.width) * 4; }
-int64_t HiddenPerRow(const Problem& p) { return PaddedStride(p.width) * p.element_bytes; }
 
 // Rows whose hidden gradient fills the device once.
 int64_t WaveRows(const Problem& p) {
@@ -66,7 +53,7 @@ std::optional<Tiling> FitKept(const Problem& p, int64_t rows, int64_t room, bool
                               const Execution& limits) {
   Tiling tiling{.plan = Execution::KEEP, .chunk_rows = rows, .held_bytes = rows * KeptPerRow(p)};
   room -= tiling.held_bytes;
-  tiling.score_rows = ScoreRows(p, rows, room, limits);
+  tiling.score_rows = tiling.redo_rows = ScoreRows(p, rows, room, limits);
   tiling.gemm_rows =
       p.hidden_gradient ? EvenPart(p, rows, Capped(room / SumsPerRow(p), limits.max_rows())) : rows;
   // The weight's GEMM, if there is one, hides the ranks' sum of the hidden gradient.
@@ -101,11 +88,53 @@ void AddEarlyRows(const Problem& p, int64_t workspace, const Execution& limits, 
   }
 }
 
-// In GEMMs: each block of logits rereads the weights, and each chunk the fp32 weight gradient.
+std::optional<Tiling> FitKeep(const Problem& p, int64_t workspace, bool forced,
+                              const Execution& limits) {
+  std::optional<Tiling> tiling = FitKept(p, p.rows, workspace, forced, limits);
+  if (!tiling) return {};
+  // Scoring is over before the gradients exist, so its blocks may use their room.
+  tiling->score_rows =
+      ScoreRows(p, p.rows, workspace + p.gradient_bytes - tiling->held_bytes, limits);
+  AddEarlyRows(p, workspace, limits, *tiling);
+  return tiling;
+}
+
+// The functions named Waste give the time beyond the GEMMs that no plan can do without, in GEMMs.
+
+// Of a pass over the weight for so few rows, which reads it, and may have to cast it, all the same.
+double PassWaste(const Problem& p, int64_t rows) {
+  return (p.device.ridge_rows + (p.cast_rows > 0 ? 0.75 * p.device.accumulate_depth : 0)) / rows;
+}
+
+// Of forming all logits again. Unless that is fused, they also go to memory and back, in fp32.
+double RecomputeWaste(const Problem& p) {
+  return p.costs.gemms + 0.1 + 0.25 * p.costs.tile_per_entry * p.device.accumulate_depth / p.width;
+}
+
+// Each chunk but the first also rereads the fp32 weight gradient, about half hidden behind its
+// GEMM.
 double ChunkWaste(const Problem& p, const Tiling& tiling) {
-  const double rereading =
-      p.device.ridge_rows + (p.weight_gradient ? p.device.accumulate_depth / 2.0 : 0);
-  return p.costs.gemms * p.device.ridge_rows / tiling.score_rows + rereading / tiling.chunk_rows;
+  const double rereading = p.weight_gradient ? p.device.accumulate_depth / 2.0 : 0;
+  return p.costs.gemms * PassWaste(p, tiling.score_rows) + PassWaste(p, tiling.chunk_rows) +
+         rereading / tiling.chunk_rows;
+}
+
+double Waste(const Problem& p, const Tiling& tiling) {
+  const double scoring = p.costs.gemms * PassWaste(p, tiling.score_rows);
+  switch (tiling.plan) {
+    case Execution::KEEP:
+      return scoring + PassWaste(p, tiling.gemm_rows);
+    case Execution::ROW_CHUNKS:
+      return ChunkWaste(p, tiling);
+    case Execution::FROZEN_HEAD: {
+      const double ahead = 1.0 * tiling.ahead_rows / p.rows;
+      return scoring + ahead * PassWaste(p, tiling.chunk_rows) + (1 - ahead) * RecomputeWaste(p);
+    }
+    default: {
+      const double kept = 1.0 * (tiling.first_cols + tiling.second_cols) / p.vocab;
+      return scoring + PassWaste(p, p.rows) + (1 - kept) * RecomputeWaste(p);
+    }
+  }
 }
 
 std::optional<Tiling> FitRowChunks(const Problem& p, int64_t workspace, bool forced,
@@ -126,10 +155,7 @@ std::optional<Tiling> FitRowChunks(const Problem& p, int64_t workspace, bool for
       high = middle - 1;
     }
   }
-  // Short chunks spend more on rereading the fp32 weight gradient than recomputing would cost.
-  const auto worthwhile = static_cast<int64_t>(
-      (p.weight_gradient ? p.device.accumulate_depth : p.device.tile) / p.costs.gemms);
-  const int64_t least = std::max(p.largest_group, forced ? 1 : std::min(p.rows, worthwhile));
+  const int64_t least = std::max(p.largest_group, forced ? 1 : std::min(p.rows, p.device.tile));
   // The longest chunk may leave room for only thin blocks of fp32 logits.
   std::optional<Tiling> tiling;
   for (int64_t most = low; most >= least; most = most * 7 / 8) {
@@ -138,78 +164,124 @@ std::optional<Tiling> FitRowChunks(const Problem& p, int64_t workspace, bool for
     if (!tiling || (next && ChunkWaste(p, *next) < ChunkWaste(p, *tiling))) tiling = next;
   }
   if (!tiling) return {};
+  // Beside the formula of each chunk, if there is room.
+  const int64_t early =
+      p.hidden_gradient ? std::min(FormulaRows(p, limits), tiling->chunk_rows) : 0;
+  if (tiling->working_bytes + early * SumsPerRow(p) <= room) tiling->early_rows = early;
   tiling->plan = Execution::ROW_CHUNKS;
   tiling->held_bytes = sums;
   tiling->working_bytes = std::min(workspace, sums + tiling->working_bytes);
   return tiling;
 }
 
-int64_t SweepBytes(const Problem& p, int64_t rows, int64_t cols, bool twice) {
-  const int64_t hidden_rows = cols < p.vocab && !twice ? p.rows : rows;
-  const int64_t hidden = p.hidden_gradient ? hidden_rows * SumsPerRow(p) : 0;
-  const int64_t weight = p.weight_gradient && rows < p.rows ? cols * SumsPerRow(p) : 0;
-  return rows * (PaddedStride(cols) * (p.element_bytes + p.costs.tile_per_entry) +
-                 p.costs.tile_per_row) +
-         (twice ? std::max(hidden, weight) : hidden + weight);
-}
+// Backward goes through three stages, each of which must fit. At first, both parts of the kept
+// matrix stand beside the hidden sums, the scaled hidden states and the first part's slice of the
+// weight gradient. Then the first part is freed and the weight gradient is allocated. Last, the
+// second part is freed for the tiles that are recomputed. The hidden gradient exists only after
+// that.
+std::optional<Tiling> FitKeepPart(const Problem& p, int64_t workspace, bool forced,
+                                  const Execution& limits) {
+  const int64_t sums = p.hidden_gradient ? p.rows * SumsPerRow(p) : 0;
+  const int64_t scaled = p.weight_gradient ? p.rows * HiddenPerRow(p) : 0;
+  const int64_t room = workspace + p.hidden_gradient_bytes - sums - scaled;
+  const int64_t column = p.rows * p.element_bytes;
+  const int64_t slice_row = PaddedStride(p.width) * p.weight_element_bytes;
+  // Scoring needs the room that the sums take later.
+  const int64_t least_rows =
+      Capped(std::min({p.rows, p.costs.best_rows / 2, 4 * WaveRows(p)}), limits.max_rows());
+  const int64_t forward = workspace + p.gradient_bytes;
+  const int64_t most = (forward - std::max(sums, least_rows * p.costs.score_per_row)) / column;
+  if (sums > workspace || room <= 0 || most <= 0) return {};
 
-// In GEMMs.
-double SweepTime(const Problem& p, const Sweep& sweep) {
-  const double rows = sweep.rows;
-  const double cols = sweep.cols;
-  const double gemms = p.costs.gemms * (sweep.twice ? 2 : 1) + (p.hidden_gradient ? 1 : 0) +
-                       (p.weight_gradient ? 1 : 0);
-  // Sums are reread between tiles, about half of it hidden behind the GEMM.
-  const double rereading = (p.hidden_gradient && sweep.cols < p.vocab ? 1 / cols : 0) +
-                           (p.weight_gradient && sweep.rows < p.rows ? 1 / rows : 0);
-  // Thin tiles reread their operands, and each one is a launch.
-  const double waste = 64 / rows + 64 / cols + p.device.launch_cost / (rows * cols * p.width);
-  return gemms * (1 + waste) + rereading * p.device.accumulate_depth / 2;
-}
-
-int64_t WidestSlice(const Problem& p, int64_t rows, bool twice, int64_t workspace,
-                    const Execution& limits) {
-  const int64_t entry_bytes = p.element_bytes + p.costs.tile_per_entry;
-  const int64_t most =
-      Capped(std::min(p.vocab,
-                      std::max(p.device.tile, p.device.largest_tile_bytes / (rows * entry_bytes))),
-             limits.max_columns());
-  if (SweepBytes(p, rows, most, twice) <= workspace) return EvenPart(p, p.vocab, most);
-  int64_t low = 0;
-  int64_t high = most - 1;
-  while (low < high) {
-    const int64_t middle = (low + high + 1) / 2;
-    if (SweepBytes(p, rows, middle, twice) <= workspace) {
-      low = middle;
-    } else {
-      high = middle - 1;
-    }
+  // Rows are padded to whole lines.
+  const int64_t line = PaddedStride(1);
+  const auto whole = [&](int64_t cols, int64_t alignment) {
+    if (!forced) alignment = std::max(alignment, p.device.tile);
+    return Capped(std::max<int64_t>(cols, 0) / line * line, limits.max_columns()) / alignment *
+           alignment;
+  };
+  Tiling tiling{.plan = Execution::KEEP_PART, .chunk_rows = p.rows};
+  // A column of the first part takes a row of that slice from the room, in place of itself.
+  if (p.weight_gradient && (forced || slice_row < column)) {
+    const int64_t lent = forced ? most / 2 : p.weight_gradient_bytes / column;
+    tiling.first_cols = whole(
+        std::min({lent, room / (forced ? 2 * (slice_row + column) : slice_row), most, p.vocab - 1}),
+        p.costs.kept_alignment);
   }
-  return EvenPart(p, p.vocab, low > 64 ? low / 64 * 64 : low);
+  const int64_t lacking =
+      std::max<int64_t>(PaddedStride(tiling.first_cols) * column - p.weight_gradient_bytes, 0);
+  const int64_t second = std::min((room - lacking - tiling.first_cols * slice_row) / column,
+                                  most - PaddedStride(tiling.first_cols));
+  tiling.second_cols = std::min(whole(second, 1), p.vocab - tiling.first_cols);
+  if (tiling.first_cols + tiling.second_cols == 0) return {};
+
+  const int64_t kept =
+      (PaddedStride(tiling.first_cols) + PaddedStride(tiling.second_cols)) * column;
+  tiling.score_rows = tiling.redo_rows = ScoreRows(p, p.rows, forward - kept, limits);
+  // The sweep must find room for a tile beside the sums.
+  const int64_t least_tile =
+      line * (p.element_bytes + p.costs.tile_per_entry) + p.costs.tile_per_row + SumsPerRow(p);
+  if (tiling.score_rows == 0 || room + scaled < least_tile) return {};
+  if (p.hidden_gradient) {
+    const int64_t each =
+        FormulaRows(p, limits) * p.vocab / (tiling.first_cols + tiling.second_cols);
+    tiling.early_rows = std::min(p.rows, RoundUp(2 * each, forced ? 1 : WaveRows(p)));
+    tiling.early_split =
+        tiling.early_rows / 2 / (forced ? 1 : p.device.tile) * (forced ? 1 : p.device.tile);
+  }
+  tiling.held_bytes = kept + sums;
+  tiling.working_bytes =
+      std::clamp<int64_t>(tiling.held_bytes + scaled + tiling.first_cols * slice_row -
+                              p.hidden_gradient_bytes - p.weight_gradient_bytes,
+                          sums, workspace);
+  return tiling;
 }
 
-[[noreturn]] void TooSmall(int64_t workspace, int64_t least) {
-  Fail(Code::kResourceExhausted, "workspace: got {}, want at least {} for this head",
-       FormatSize(workspace), FormatSize(least));
+std::optional<Tiling> FitFrozenHead(const Problem& p, int64_t workspace, bool forced,
+                                    const Execution& limits) {
+  if (p.weight_gradient || p.bias_gradient || p.smooths) return {};
+  // A chunk is gone before the hidden gradient exists, so it may use its room.
+  const int64_t room = workspace + p.gradient_bytes;
+  const int64_t per_row = KeptPerRow(p) + p.costs.score_per_row;
+  const int64_t least = forced ? 1 : Capped(std::min(p.rows, p.device.tile), limits.max_rows());
+  const int64_t spare = std::max(least * per_row, std::min(2 * least * per_row, room / 2));
+  Tiling tiling{.plan = Execution::FROZEN_HEAD};
+  tiling.ahead_rows = std::min(p.rows, std::min(workspace, room - spare) / SumsPerRow(p));
+  if (tiling.ahead_rows < least) return {};
+  tiling.held_bytes = tiling.ahead_rows * SumsPerRow(p);
+
+  // Whole waves fill the device best. If the last chunks cannot have one, the earlier ones still
+  // can.
+  const int64_t wave = WaveRows(p);
+  const int64_t most = Capped(
+      std::min(tiling.ahead_rows, std::max(4 * wave, p.device.sampled_rows)), limits.max_rows());
+  const int64_t fit = std::min((room - tiling.held_bytes) / per_row, most);
+  const int64_t unit = fit == most            ? 1
+                       : fit >= wave          ? wave
+                       : fit >= p.device.tile ? p.device.tile
+                                              : 1;
+  tiling.short_chunk_rows = fit / unit * unit;
+  const int64_t longer = std::min(RoundUp(tiling.short_chunk_rows, wave), most);
+  tiling.long_rows =
+      std::min(std::max<int64_t>(room - longer * per_row, 0) / SumsPerRow(p), tiling.ahead_rows) /
+      longer * longer;
+  tiling.chunk_rows = 2 * tiling.long_rows > tiling.ahead_rows ? longer : tiling.short_chunk_rows;
+  tiling.score_rows =
+      ScoreRows(p, tiling.chunk_rows, tiling.chunk_rows * p.costs.score_per_row, limits);
+  tiling.working_bytes = std::min(workspace, tiling.held_bytes + tiling.chunk_rows * per_row);
+  return tiling;
+}
+
+// Without gradients, this is the plan DIRECT.
+Tiling FitRecompute(const Problem& p, int64_t workspace, const Execution& limits) {
+  const int64_t rows = ScoreRows(p, p.rows, workspace + p.gradient_bytes, limits);
+  if (rows == 0 && p.rows > 0) TooSmall(workspace, p.costs.score_per_row);
+  return {.plan = p.any_gradient() ? Execution::RECOMPUTE : Execution::DIRECT,
+          .score_rows = rows,
+          .working_bytes = std::min(workspace, rows * p.costs.score_per_row)};
 }
 
 }  // namespace
-
-Sweep PlanSweep(const Problem& p, int64_t workspace, const Execution& limits) {
-  std::optional<Sweep> best;
-  for (int64_t most = Capped(p.rows, limits.max_rows()); most > 0;
-       most = most == 1 ? 0 : CeilDiv(most, 2)) {
-    const int64_t rows = EvenPart(p, p.rows, most);
-    for (const bool twice : {false, true}) {
-      const int64_t cols = WidestSlice(p, rows, twice, workspace, limits);
-      if (cols == 0) continue;
-      const Sweep sweep{rows, cols, twice, SweepBytes(p, rows, cols, twice)};
-      if (!best || SweepTime(p, sweep) < SweepTime(p, *best)) best = sweep;
-    }
-  }
-  if (!best) TooSmall(workspace, SweepBytes(p, 1, 1, true));
-  return *best;
-}
 
 std::optional<SampleTiling> PlanSample(const Problem& p, double threshold, int64_t workspace,
                                        const Execution& limits) {
@@ -235,36 +307,33 @@ std::optional<SampleTiling> PlanSample(const Problem& p, double threshold, int64
 }
 
 Tiling PlanStep(const Problem& p, int64_t workspace, const Execution& limits) {
-  const Execution::Plan wanted =
-      limits.plan() == Execution::SAMPLED ? Execution::AUTO : limits.plan();
-  if (!p.any_gradient() || p.rows == 0 || wanted == Execution::RECOMPUTE) {
-    const int64_t rows = ScoreRows(p, p.rows, workspace, limits);
-    if (rows == 0 && p.rows > 0) TooSmall(workspace, p.costs.score_per_row);
-    Tiling tiling{.plan = p.any_gradient() ? Execution::RECOMPUTE : Execution::DIRECT,
-                  .score_rows = rows,
-                  .working_bytes = rows * p.costs.score_per_row};
-    // Better to refuse now than in Backward.
-    if (p.any_gradient() && rows > 0) PlanSweep(p, workspace, limits);
-    return tiling;
-  }
-
-  const bool forced = wanted != Execution::AUTO;
-  std::optional<Tiling> tiling;
-  if (p.can_keep && wanted != Execution::ROW_CHUNKS) {
-    tiling = FitKept(p, p.rows, workspace, forced, limits);
-    if (tiling) AddEarlyRows(p, workspace, limits, *tiling);
-  }
-  if (!tiling && p.can_keep && p.reduced && wanted != Execution::KEEP) {
-    tiling = FitRowChunks(p, workspace, forced, limits);
-  }
-  if (tiling) return *tiling;
-  if (forced) {
+  if (!p.any_gradient() || p.rows == 0) return FitRecompute(p, workspace, limits);
+  const bool forced = limits.plan() != Execution::AUTO && limits.plan() != Execution::SAMPLED;
+  std::optional<Tiling> best;
+  const auto consider = [&](Execution::Plan plan, auto fit) {
+    if (!p.costs.can_keep || (forced && limits.plan() != plan)) return;
+    const std::optional<Tiling> tiling = fit(p, workspace, forced, limits);
+    if (tiling && (!best || Waste(p, *tiling) < Waste(p, *best))) best = tiling;
+  };
+  consider(Execution::KEEP, FitKeep);
+  // It also skips the rows whose gradient turns out to be zero, so it is not worth trying to beat.
+  if (best &&
+      (forced ||
+       Waste(p, *best) < 0.2 + p.costs.gemms * PassWaste(p, std::min(p.rows, p.costs.best_rows)) +
+                             PassWaste(p, p.rows)))
+    return *best;
+  consider(Execution::FROZEN_HEAD, FitFrozenHead);
+  if (p.reduced) consider(Execution::ROW_CHUNKS, FitRowChunks);
+  consider(Execution::KEEP_PART, FitKeepPart);
+  if (forced && limits.plan() != Execution::RECOMPUTE) {
+    if (best) return *best;
     Refuse("execution.plan: got {}, want one that suits this loss and a workspace of {}",
-           Execution::Plan_Name(wanted), FormatSize(workspace));
+           Execution::Plan_Name(limits.plan()), FormatSize(workspace));
   }
-  Execution fallback = limits;
-  fallback.set_plan(Execution::RECOMPUTE);
-  return PlanStep(p, workspace, fallback);
+  // Any Backward may have to recompute, and it is better to refuse now than then.
+  PlanSweep(p, workspace, limits);
+  const Tiling recompute = FitRecompute(p, workspace, limits);
+  return best && Waste(p, *best) < Waste(p, recompute) - 0.02 ? *best : recompute;
 }
 
 }  // namespace lossd

@@ -17,14 +17,27 @@ struct Tiling {
   int64_t score_rows = 0;     // rows scored at a time
   int64_t gemm_rows = 0;      // rows of the hidden gradient formed at a time
   int64_t streamed_rows = 0;  // in its place, if Backward turns out to be streamed
-  int64_t held_bytes = 0;     // between Forward and Backward
-  int64_t working_bytes = 0;  // at the peak, `held_bytes` included
+  int64_t redo_rows = 0;   // rows of the kept matrix recomputed at a time, where it does not serve
+  int64_t held_bytes = 0;  // between Forward and Backward
+  int64_t working_bytes = 0;  // at the peak, beyond the room of the gradients
   // The GEMM of a kept row with the weight needs no row gradient. So it is run for the first
   // `early_rows` while the device would otherwise wait for the host, at the risk that their
   // gradients turn out to be zero: up to `early_split` while the host computes the outputs, and for
   // the others while it computes the row gradients.
   int64_t early_rows = 0;
   int64_t early_split = 0;
+
+  // KEEP_PART: the columns of the two parts of the kept matrix. The first borrows the room of the
+  // weight gradient, and may be empty.
+  int64_t first_cols = 0;
+  int64_t second_cols = 0;
+
+  // FROZEN_HEAD: the rows that Forward multiplies by the weight. Their results take more and more
+  // of the room, so that only the first `long_rows` go in chunks of `chunk_rows`, and the rest in
+  // `short_chunk_rows`.
+  int64_t ahead_rows = 0;
+  int64_t long_rows = 0;
+  int64_t short_chunk_rows = 0;
 };
 
 struct SampleTiling {
@@ -44,19 +57,26 @@ struct SampleTiling {
 // At the peak of a sampled Backward, while they are sorted.
 inline constexpr int64_t kWorkingBytesPerEntry = 48;
 
-// Recomputation goes over tiles of logits. A gradient that sums over several tiles is held in fp32
-// meanwhile. If that is too large, each gradient gets a sweep of its own, in the order that suits
-// it.
+// Recomputation goes over tiles of logits, one slice of the vocabulary after another. A slice of
+// the weight gradient is summed over its tiles, and a row's hidden gradient over all slices, both
+// in fp32. Rows whose sums do not fit are recomputed once more, a block at a time, for the hidden
+// gradient alone.
 struct Sweep {
   int64_t rows;
   int64_t cols;
-  bool twice;
+  int64_t summed_rows;  // whose hidden sums are held through the first sweep
+  // Those sums borrow the room of the hidden gradient, so they are rounded, block by block, before
+  // that is allocated.
+  bool rounds_first;
   int64_t working_bytes;
 };
 
 // Both throw kResourceExhausted if nothing fits.
 Tiling PlanStep(const Problem& problem, int64_t workspace, const v1::Execution& limits);
-Sweep PlanSweep(const Problem& problem, int64_t workspace, const v1::Execution& limits);
+// `problem.vocab` counts the columns to recompute. With `has_sums`, all rows' hidden sums exist
+// already.
+Sweep PlanSweep(const Problem& problem, int64_t workspace, const v1::Execution& limits,
+                bool has_sums = false);
 
 // Nothing if not even one row fits.
 std::optional<SampleTiling> PlanSample(const Problem& problem, double threshold, int64_t workspace,

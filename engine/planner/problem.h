@@ -14,6 +14,8 @@ struct ScorerCosts {
   int64_t tile_per_entry = 0;  // likewise
   int64_t best_rows = 0;       // more rows than this in one block are no faster
   double gemms = 1;            // the cost of the logits, in GEMMs of the model's own size
+  int64_t kept_alignment = 8;  // see FusedKernels::KeptAlignment
+  bool can_keep = true;        // a kept matrix can serve the row gradients that will come
 };
 
 struct Problem {
@@ -27,11 +29,20 @@ struct Problem {
   bool hidden_gradient = false;
   bool weight_gradient = false;
   bool bias_gradient = false;
-  int64_t gradient_bytes = 0;  // of all that Backward returns
+  // The gradients' room, which a plan may borrow while they do not exist: all that is free in
+  // Forward, and that of the hidden and the weight gradient.
+  int64_t gradient_bytes = 0;
+  int64_t hidden_gradient_bytes = 0;
+  int64_t weight_gradient_bytes = 0;
+  // Of an element of those two, if they are wanted.
+  int hidden_element_bytes = 4;
+  int weight_element_bytes = 4;
 
-  bool can_keep = true;       // a kept matrix can serve the row gradients that will come
-  bool smooths = false;       // label smoothing, for which Backward rewrites a kept matrix
-  bool reduced = false;       // the row gradients are known in Forward, up to one factor
+  int64_t cast_rows = 0;  // if the weight is cast in slices, their rows
+  bool gathers = true;    // the rows are not consecutive among the hidden states
+
+  bool smooths = false;  // label smoothing, for which Backward rewrites a kept matrix
+  bool reduced = false;  // the row gradients are known in Forward, up to one factor, or so we bet
   int64_t largest_group = 1;  // the most rows whose row gradients depend on each other
 
   // See EngineContext.

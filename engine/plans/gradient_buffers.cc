@@ -17,12 +17,15 @@ Matrix GradientBuffers::Output(const std::string& input) {
   return MatrixOf(gradient);
 }
 
+bool AddsHiddenRows(const Task& task, const BoundModel& model) {
+  const std::vector<int32_t>& at = task.positions;
+  return model.communicator != nullptr || std::adjacent_find(at.begin(), at.end()) != at.end();
+}
+
 Sinks GradientBuffers::Hidden() {
   const Matrix out = Output(task_.model.hidden);
   if (!out) return {};
-  // Rows that share a position, and ranks' shares, are added in fp32 before they are rounded.
-  const std::vector<int32_t>& at = task_.positions;
-  if (model_.communicator != nullptr || std::adjacent_find(at.begin(), at.end()) != at.end()) {
+  if (AddsHiddenRows(task_, model_)) {
     if (!hidden_sums_) {
       hidden_sums_ = Scratch(model_.backend, DType::kF32, task_.rows(), out.cols);
       over_ranks_.emplace(model_.communicator, model_.backend, hidden_sums_);

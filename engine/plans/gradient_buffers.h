@@ -6,6 +6,10 @@
 
 namespace lossd {
 
+// Whether rows of the hidden gradient are added up in fp32 before they are rounded, as those that
+// share a position and ranks' shares must be.
+bool AddsHiddenRows(const Task& task, const BoundModel& model);
+
 // Each gradient is allocated when a plan first asks for it, so that the plan may use its room until
 // then. Where rows must still be added up, a plan is given fp32 sums to write instead, and Finish
 // rounds them into the gradient.
@@ -21,6 +25,9 @@ class GradientBuffers {
   Matrix Weight();
   Matrix Bias();
   Sinks Open();
+
+  // Whether the hidden gradient has been allocated.
+  bool has_hidden() const { return result_.tensors.contains(task_.model.hidden); }
 
   // Instead of the above, for a plan that has the unscaled fp32 sums already: `hidden` by task row
   // and added up over ranks, the others for this rank's slice.

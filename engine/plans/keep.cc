@@ -14,7 +14,7 @@ class KeepPlan : public Plan {
 
   Work Forward(ForwardPass& pass) override {
     const int64_t rows = pass.rows();
-    const Matrix& weight = pass.model().weight;
+    const CastMatrix& weight = pass.model().weight;
     kept_ = Scratch(pass.backend, weight.dtype, rows, weight.rows);
     Pending scores = pass.scorer.Score({0, rows}, kept_, tiling_.score_rows);
     if (tiling_.early_rows > 0) {
@@ -30,7 +30,7 @@ class KeepPlan : public Plan {
   }
 
   std::optional<Work> Backward(BackwardPass& pass) override {
-    pass.workspace.MakeRoom(tiling_.working_bytes);
+    pass.MakeRoom(tiling_.working_bytes);
     const Sinks sinks = pass.gradients.Open();
     const Selection& selection =
         pass.Selected(EarlyGemm(pass, {tiling_.early_split, tiling_.early_rows}));
@@ -39,17 +39,15 @@ class KeepPlan : public Plan {
       Clear(pass.backend, sinks);
       return Work{v1::Execution::KEEP};
     }
-    const auto served = [&](const RowGrad& grad) { return pass.scorer.KeptServes(grad); };
-    if (!std::ranges::all_of(selection.grads, served)) return std::nullopt;
-
     const bool streamed = pass.context.streamed && sinks.on_final;
     const int64_t block = std::min(rows, streamed ? tiling_.streamed_rows : tiling_.gemm_rows);
-    MultiplyKept(pass.scorer, selection, {0, pass.rows()}, kept_, block, sinks, std::move(early_));
+    const int64_t redone = MultiplyKept(pass.scorer, selection, {0, pass.rows()}, kept_, block,
+                                        tiling_.redo_rows, sinks, std::move(early_));
     return Work{.plan = v1::Execution::KEEP,
                 .rows = rows,
                 .chunks = CeilDiv(rows, block),
                 .workspace_bytes = tiling_.working_bytes,
-                .flops = pass.GradientFlops(rows)};
+                .flops = pass.GradientFlops(rows) + pass.GemmFlops(redone)};
   }
 
  private:
@@ -57,8 +55,8 @@ class KeepPlan : public Plan {
   Overlap EarlyGemm(const Pass& pass, RowRange rows) const {
     if (rows.size() == 0) return nullptr;
     return [this, &pass, rows] {
-      pass.backend.RunGemm({kept_.Rows(rows.begin, rows.size()), false, pass.model().weight, false,
-                            early_.Rows(rows.begin, rows.size())});
+      MultiplyByWeight(pass.model(), kept_.Rows(rows.begin, rows.size()),
+                       early_.Rows(rows.begin, rows.size()));
     };
   }
 

@@ -9,7 +9,7 @@ namespace {
 // Brings the selected rows of `kept` together, moving no more than were dropped, and reorders the
 // selection to match. Those that have a row in `early` stay among them, and move there too. Returns
 // where they now begin.
-int64_t CloseGaps(Backend& backend, Selection& selection, RowRange range, const Matrix& kept,
+int64_t CloseGaps(Backend& backend, Selection& selection, RowRange range, const Kept& kept,
                   const Matrix& early) {
   const int64_t size = selection.size();
   if (size == range.size()) return 0;
@@ -37,72 +37,129 @@ int64_t CloseGaps(Backend& backend, Selection& selection, RowRange range, const 
   selection = std::move(packed);
   const DeviceArray sources(backend, from);
   const DeviceArray slots(backend, to);
-  backend.Run(CombineRows{std::ssize(from), kept, slots.data(), {kept, sources.data()}});
+  kept.ForEachPart([&](const Matrix& part, int64_t /*first_col*/) {
+    backend.Run(CombineRows{std::ssize(from), part, slots.data(), {part, sources.data()}});
+  });
   backend.Run(CombineRows{first_inside, early, slots.data(), {early, sources.data()}});
   return begin;
 }
 
 }  // namespace
 
-void MultiplyKept(Scorer& scorer, Selection selection, RowRange range, const Matrix& kept,
-                  int64_t block_rows, const Sinks& sinks, Scratch early) {
-  const BoundModel& model = scorer.model();
-  Backend& backend = model.backend;
-  const bool rewrites = scorer.Rewrites(selection);
-  if (rewrites) early = {};
-  const int64_t begin = CloseGaps(backend, selection, range, kept, early);
-  const int64_t done = early.rows - begin;
-  const int64_t rows = selection.size();
-  const Matrix m = kept.Rows(begin, rows);
-  const auto multiply = [&](int64_t first) {
-    Scratch sums(backend, DType::kF32, std::min(block_rows, rows - first), model.weight.cols);
-    backend.RunGemm({m.Rows(first, sums.rows), false, model.weight, false, sums});
-    return sums;
-  };
-  // Started early, so that a GPU has work while the host prepares the factors.
-  Scratch sums = sinks.hidden && !rewrites && done < rows ? multiply(done) : Scratch();
-  Factors factors = scorer.Complete(selection, m);
+void MultiplyByWeight(const BoundModel& model, const Kept& kept, const Matrix& out) {
+  kept.ForEachPart(
+      [&](const Matrix& part, int64_t col) { model.HiddenGemm(part, col, out, 1, col > 0); });
+}
 
-  // The common part of the weight's factors stays out, in fp32, so that equal ones cost no
-  // rounding.
-  float unit = 0;
-  for (const float factor : factors.weight) unit = MaxFinite(unit, factor);
-  if (unit == 0) unit = 1;
-  for (float& factor : factors.weight) factor /= unit;
-  const bool uniform = std::all_of(factors.weight.begin(), factors.weight.end(),
-                                   [](float factor) { return factor == 1; });
-  auto scales = uniform ? DeviceArray<float>() : DeviceArray(backend, factors.weight);
-  const HiddenWriter writer(model, selection, factors, sinks);
-  RowView hidden = model.Rows(selection.rows);
-
-  if (done > 0) writer.Write(0, early.Rows(begin, done));
-  early = {};
-  for (int64_t first = done; sinks.hidden && first < rows; first += block_rows) {
-    writer.Write(first, sums ? std::exchange(sums, {}) : multiply(first));
+KeptGemms::KeptGemms(Scorer& scorer, Selection selection, RowRange range, const Kept& kept,
+                     const Matrix& early, int64_t redo_rows)
+    : scorer_(scorer),
+      model_(scorer.model()),
+      redo_rows_(redo_rows),
+      rewrites_(scorer.Rewrites(selection)) {
+  // Rows that are recomputed go last, into slots that the others leave free.
+  Selection redone;
+  if (rewrites_) {
+    for (int64_t i = 0; i < selection.size(); ++i) {
+      Selection& to =
+          scorer.KeptServes(selection.rows[i], selection.grads[i]) ? selection_ : redone;
+      to.rows.push_back(selection.rows[i]);
+      to.grads.push_back(selection.grads[i]);
+    }
+  } else {
+    selection_ = std::move(selection);
   }
-  factors.finish();
+  served_ = selection_.size();
+  begin_ = CloseGaps(model_.backend, selection_, range, kept, rewrites_ ? Matrix() : early);
+  early_rows_ = rewrites_ ? 0 : early.rows - begin_;
+  selection_.rows.insert(selection_.rows.end(), redone.rows.begin(), redone.rows.end());
+  selection_.grads.insert(selection_.grads.end(), redone.grads.begin(), redone.grads.end());
+  m_ = kept.Rows(begin_, selection_.size());
+}
+
+const Factors& KeptGemms::factors() {
+  if (!factors_) {
+    factors_ = scorer_.Complete(selection_, m_, served_, redo_rows_);
+    factors_->Restrict(0, m_.cols());
+  }
+  return *factors_;
+}
+
+void KeptGemms::HiddenSums(int64_t first, const Matrix& sums) {
+  if (rewrites_) factors();
+  MultiplyByWeight(model_, m_.Rows(first, sums.rows), sums);
+}
+
+void KeptGemms::PrepareHeadGradients(bool for_weight) {
+  Backend& backend = model_.backend;
+  const int64_t rows = selection_.size();
+  // The common part of the rows' factors stays out, in fp32, so that equal ones cost no rounding.
+  std::vector<float> scales = factors().weight;
+  for (const float scale : scales) unit_ = MaxFinite(unit_, scale);
+  if (unit_ == 0) unit_ = 1;
+  for (float& scale : scales) scale /= unit_;
+  if (!std::ranges::all_of(scales, [](float scale) { return scale == 1; }))
+    scales_ = DeviceArray(backend, scales);
+  factors().finish();
   // The rest goes onto the hidden states, which are far smaller than the matrix. Only fp16 lacks
   // the range for that, whereas its matrix has kHeadroom to spare.
-  if (!uniform && m.dtype == DType::kF16) {
-    if (sinks.weight || sinks.bias)
-      backend.Run(CombineRows{rows, m, nullptr, {m, nullptr, scales.data()}});
-    scales = {};
+  if (scales_.data() != nullptr && m_.first.dtype == DType::kF16) {
+    m_.ForEachPart([&](const Matrix& part, int64_t /*first_col*/) {
+      backend.Run(CombineRows{rows, part, nullptr, {part, nullptr, scales_.data()}});
+    });
+    scales_ = {};
   }
-  const RowSum bias{m, rows, sinks.bias, scales.data(), unit, sinks.accumulate};
-  if (sinks.weight) {
-    const Scratch scaled =
-        scales.data() == nullptr ? Scratch() : Scratch(backend, m.dtype, rows, model.weight.cols);
-    if (scaled) {
-      Term term = hidden.From(0);
-      term.scales = scales.data();
-      backend.Run(CombineRows{rows, scaled, nullptr, term});
+  hidden_.emplace(model_.Rows(selection_.rows));
+  if (!for_weight || scales_.data() == nullptr) return;
+  scaled_hidden_ = Scratch(backend, m_.first.dtype, rows, model_.weight.cols);
+  Term term = hidden_->From(0);
+  term.scales = scales_.data();
+  backend.Run(CombineRows{rows, scaled_hidden_, nullptr, term});
+}
+
+void KeptGemms::HeadGradients(int64_t first_col, const Matrix& weight, const Matrix& bias,
+                              bool accumulate) {
+  if (!weight && !bias) return;
+  if (!hidden_) PrepareHeadGradients(static_cast<bool>(weight));
+  const Matrix& m = first_col == 0 ? m_.first : m_.second;
+  const RowSum sum{m, m.rows, bias, scales_.data(), unit_, accumulate};
+  if (weight) {
+    const Matrix x = scaled_hidden_ ? Matrix(scaled_hidden_) : hidden_->Block(0, m.rows);
+    if (bias && !model_.splits()) {
+      return model_.backend.RunGemmAndSum({m, true, x, false, weight, unit_, accumulate}, sum);
     }
-    const Matrix x = scaled ? Matrix(scaled) : hidden.Block(0, rows);
-    const Gemm gemm{m, true, x, false, sinks.weight, unit, sinks.accumulate};
-    sinks.bias ? backend.RunGemmAndSum(gemm, bias) : backend.RunGemm(gemm);
-  } else if (sinks.bias) {
-    backend.SumRows(bias);
+    model_.WeightGemm(m, x, static_cast<bool>(scaled_hidden_), weight, unit_, accumulate);
   }
+  if (bias) model_.backend.SumRows(sum);
+}
+
+int64_t MultiplyKept(Scorer& scorer, Selection selection, RowRange range, const Matrix& kept,
+                     int64_t block_rows, int64_t redo_rows, const Sinks& sinks, Scratch early) {
+  const BoundModel& model = scorer.model();
+  const ProfilerRange profiled(model.backend, "lossd gradient GEMMs");
+  KeptGemms gemms(scorer, std::move(selection), range, kept, early, redo_rows);
+  const int64_t rows = gemms.selection().size();
+  const int64_t done = gemms.early_rows();
+  if (done == 0) early = {};
+  if (gemms.redone_rows() > 0) gemms.factors();  // which needs the room of the sums
+  if (sinks.hidden) {
+    const auto multiply = [&](int64_t first) {
+      Scratch sums(model.backend, DType::kF32, std::min(block_rows, rows - first),
+                   model.weight.cols);
+      gemms.HiddenSums(first, sums);
+      return sums;
+    };
+    Scratch sums = done < rows ? multiply(done) : Scratch();
+    HiddenWriter writer(model, gemms.factors());
+    writer.Bind(gemms.selection(), sinks);
+    if (done > 0) writer.Write(0, early.Rows(gemms.begin(), done));
+    early = {};
+    for (int64_t first = done; first < rows; first += block_rows) {
+      writer.Write(first, sums ? std::exchange(sums, {}) : multiply(first));
+    }
+  }
+  gemms.HeadGradients(0, sinks.weight, sinks.bias, sinks.accumulate);
+  return gemms.redone_rows();
 }
 
 }  // namespace lossd

@@ -34,9 +34,16 @@ Tensor LogpByPosition(const Task& task, const Scorer& scorer) {
 }  // namespace
 
 Problem Pass::ProblemOf(int64_t rows) const {
-  const Matrix& weight = model().weight;
+  const CastMatrix& weight = model().weight;
   int64_t gradient_bytes = 0;
   for (const auto& [name, gradient] : wanted) gradient_bytes += gradient.held_bytes();
+  const auto layout = [&](const std::string& input) {
+    return Wants(input) ? wanted.at(input) : Tensor{DType::kF32, {0}};
+  };
+  const Tensor of_hidden = layout(task.model.hidden);
+  const Tensor of_weight = layout(task.model.weight);
+  const bool bets = !task.averaged_output.empty() &&
+                    (workspace.MayBet() || execution.plan() == v1::Execution::ROW_CHUNKS);
   return {.rows = rows,
           .width = weight.cols,
           .vocab = weight.rows,
@@ -46,10 +53,14 @@ Problem Pass::ProblemOf(int64_t rows) const {
           .hidden_gradient = Wants(task.model.hidden),
           .weight_gradient = Wants(task.model.weight),
           .bias_gradient = Wants(task.model.bias),
-          .gradient_bytes = gradient_bytes,
-          .can_keep = scorer.KeptServes({.logit_sum = task.smooths ? 1.0f : 0.0f}),
+          .gradient_bytes = gradient_bytes - reserve.borrowed,
+          .hidden_gradient_bytes = AddsHiddenRows(task, model()) ? 0 : of_hidden.held_bytes(),
+          .weight_gradient_bytes = of_weight.held_bytes(),
+          .hidden_element_bytes = SizeOf(of_hidden.dtype),
+          .weight_element_bytes = SizeOf(of_weight.dtype),
+          .cast_rows = weight.sliced() ? weight.slice_rows() : 0,
           .smooths = task.smooths,
-          .reduced = task.reduced(),
+          .reduced = task.reduced() || bets,
           .largest_group = LargestGroup(task),
           .served = context.served,
           .streamed = context.streamed,

@@ -2,11 +2,13 @@
 #pragma once
 
 #include "engine/loss_step.h"
+#include "engine/planner/budget.h"
 #include "engine/plans/gradient_buffers.h"
 #include "engine/votes.h"
 
 namespace lossd {
 
+// `workspace_bytes` is what is left for the plan once `reserve` has been set aside.
 struct Pass : Call {
   const Task& task;
   Scorer& scorer;
@@ -15,10 +17,13 @@ struct Pass : Call {
   const v1::Execution& execution;
   const TensorMap& wanted;  // the gradients, by input, without memory
   SamplingState& sampling;
+  Reserve reserve;
 
   const BoundModel& model() const { return scorer.model(); }
   int64_t rows() const { return task.rows(); }
   bool Wants(const std::string& input) const { return wanted.contains(input); }
+  // Evicts other steps' plans until this one's `bytes` fit.
+  void MakeRoom(int64_t bytes) const { workspace.MakeRoom(bytes + reserve.counted); }
   // For the planner, if so many of the rows are to be computed.
   Problem ProblemOf(int64_t rows) const;
 

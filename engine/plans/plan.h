@@ -6,7 +6,7 @@
 
 namespace lossd {
 
-// What a plan did in one pass. All but the last two fields go into the pass's Report.
+// What a plan did in one pass. The first five fields go into the pass's Report.
 struct Work {
   v1::Execution::Plan plan;
   int64_t rows = 0;
@@ -16,6 +16,7 @@ struct Work {
   double flops = 0;
   // From Forward: what the plan now keeps. Without a value, the plan is destroyed at once.
   std::optional<int64_t> held_bytes = std::nullopt;
+  int64_t borrowed_bytes = 0;  // of those, from the room of the gradients
 };
 
 // Owns what it keeps between the passes, which is only a cache: the workspace may destroy a plan to

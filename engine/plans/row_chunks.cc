@@ -1,5 +1,6 @@
 // The plan that does all three GEMMs in Forward, a chunk of rows at a time. It serves a loss that
-// is one number, whose gradients Backward then only has to scale.
+// is one number, whose gradients Backward then only has to scale. For Task::averaged_output it bets
+// that the trainer will make it one number.
 
 #include <algorithm>
 
@@ -22,7 +23,7 @@ class RowChunkPlan : public Plan {
 
   Work Forward(ForwardPass& pass) override {
     const Model& names = pass.task.model;
-    const Matrix& weight = pass.model().weight;
+    const CastMatrix& weight = pass.model().weight;
     const auto take = [&](const std::string& input, int64_t rows, int64_t cols) {
       return pass.Wants(input) ? Scratch(pass.backend, DType::kF32, rows, cols) : Scratch();
     };
@@ -40,15 +41,33 @@ class RowChunkPlan : public Plan {
   }
 
   std::optional<Work> Backward(BackwardPass& pass) override {
-    pass.workspace.MakeRoom(tiling_.working_bytes);
-    const auto found = pass.upstream.find("loss");
-    const float scale =
-        found == pass.upstream.end() ? 0 : Convert<double>(OnHost(pass.backend, found->second))[0];
-    pass.gradients.TakeSums(std::move(hidden_), weight_, std::move(bias_), scale);
+    pass.MakeRoom(tiling_.working_bytes);
+    const std::optional<float> scale = CommonUpstream(pass);
+    if (!scale) {
+      pass.workspace.NoteLostBet();
+      return std::nullopt;
+    }
+    pass.gradients.TakeSums(std::move(hidden_), weight_, std::move(bias_), *scale);
     return Work{v1::Execution::ROW_CHUNKS, summed_rows_, 1, tiling_.held_bytes};
   }
 
  private:
+  static std::string OutputOf(const Task& task) {
+    return task.reduced() ? "loss" : task.averaged_output;
+  }
+
+  // The upstream gradient, if all rows have the same. Waits.
+  static std::optional<float> CommonUpstream(const BackwardPass& pass) {
+    const auto found = pass.upstream.find(OutputOf(pass.task));
+    if (found == pass.upstream.end()) return 0;
+    const std::vector<double> values = Convert<double>(OnHost(pass.backend, found->second));
+    if (pass.task.reduced()) return values[0];
+    const double first = values[pass.task.positions.front()];
+    const auto same = [&](int32_t position) { return values[position] == first; };
+    return std::ranges::all_of(pass.task.positions, same) ? std::optional<float>(first)
+                                                          : std::nullopt;
+  }
+
   // Returns the number of chunks.
   int64_t SumChunks(ForwardPass& pass) {
     const BoundModel& model = pass.model();
@@ -61,15 +80,25 @@ class RowChunkPlan : public Plan {
       const RowRange chunk = NextChunk(pass.task, begin, tiling_.chunk_rows);
       const Matrix kept = room.Rows(0, chunk.size());
       begin = chunk.end;
-      pass.scorer.Score(chunk, kept, tiling_.score_rows).Wait(pass.backend);
-      pass.formula.loss().Differentiate("loss", chunk, *pass.formula.scores(), grads);
+      const Pending scores = pass.scorer.Score(chunk, kept, tiling_.score_rows);
+      Scratch early;  // See Tiling::early_rows.
+      if (tiling_.early_rows > 0 && chunk.size() > 0) {
+        early = Scratch(pass.backend, DType::kF32, std::min(tiling_.early_rows, chunk.size()),
+                        model.weight.cols);
+        scores.Wait(*pass.formula.Fork(
+            pass.backend, [&] { MultiplyByWeight(model, kept.Rows(0, early.rows), early); }));
+      } else {
+        scores.Wait(pass.backend);
+      }
+      pass.formula.loss().Differentiate(OutputOf(pass.task), chunk, *pass.formula.scores(), grads);
       Selection selection = Select(chunk, grads, pass.context.votes);
       if (over_ranks) {
         sinks.on_final = [&](int64_t rows) { over_ranks.Start(std::min(rows, chunk.end)); };
       }
       if (selection.size() == 0) continue;
       summed_rows_ += selection.size();
-      MultiplyKept(pass.scorer, std::move(selection), chunk, kept, tiling_.gemm_rows, sinks);
+      MultiplyKept(pass.scorer, std::move(selection), chunk, kept, tiling_.gemm_rows,
+                   tiling_.redo_rows, sinks, std::move(early));
       sinks.accumulate = true;
     }
     if (summed_rows_ == 0) Clear(pass.backend, sinks);

@@ -22,7 +22,7 @@ class SampledPlan : public Plan {
       return false;
     }
     working_bytes_ = tiling->working_bytes;
-    pass.workspace.MakeRoom(working_bytes_);
+    pass.MakeRoom(working_bytes_);
     sampler_.emplace(pass.scorer, pass.context.votes, pass.rows(), options, *tiling, may_defer,
                      pass.workspace.OpenSide(pass.backend.device()));
     if (sampler_->Probe()) return true;
@@ -52,7 +52,7 @@ class SampledPlan : public Plan {
   }
 
   std::optional<Work> Backward(BackwardPass& pass) override {
-    pass.workspace.MakeRoom(sample_->bytes / sizeof(Pick) * kWorkingBytesPerEntry);
+    pass.MakeRoom(sample_->bytes / sizeof(Pick) * kWorkingBytesPerEntry);
     Sinks sinks = pass.gradients.Hidden();
     sinks.bias = pass.gradients.Bias();
     const Selection& selection = pass.Selected();

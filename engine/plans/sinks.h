@@ -20,24 +20,37 @@ struct Sinks {
 
 void Clear(Backend& backend, const Sinks& sinks);
 
-// Turns fp32 rows of M times the weight into rows of the hidden gradient. See Factors.
+// Turns fp32 rows of M times the weight into the hidden gradient of a selection's rows. See
+// Factors.
 class HiddenWriter {
  public:
-  HiddenWriter(const BoundModel& model, const Selection& selection, const Factors& factors,
-               const Sinks& sinks);
+  HiddenWriter(const BoundModel& model, const Factors& factors);
 
+  // `out` gets the rows from `first` on, as many as `sums` has. It may be `sums` itself.
+  void Apply(int64_t first, const Matrix& sums, const Matrix& out) const;
+
+  // Says where Write puts them, and clears the rows that have no gradient.
+  void Bind(const Selection& selection, const Sinks& sinks);
   // `sums` holds the selection's rows from `first` on. All before them have been written.
   void Write(int64_t first, const Matrix& sums) const;
+  // Likewise for `count` rows, which are the rows `sources` of `sums`.
+  void Write(int64_t first, int64_t count, const Matrix& sums, const int32_t* sources) const;
+  // Likewise for rows that Apply has finished.
+  void Place(int64_t first, const Matrix& rows) const;
 
  private:
+  void Combine(int64_t first, int64_t count, Term sums, const Matrix& out,
+               const int32_t* rows) const;
+
   const BoundModel& model_;
-  Matrix out_;
-  std::function<void(int64_t)> on_final_;
-  std::vector<int32_t> lowest_;  // [i]: the lowest row that the selection's rows from i on go to
-  DeviceArray<int32_t> rows_;
   DeviceArray<float> scales_;
   DeviceArray<int32_t> targets_;
   DeviceArray<float> residuals_;
+
+  Matrix out_;
+  DeviceArray<int32_t> rows_;
+  std::function<void(int64_t)> on_final_;
+  std::vector<int32_t> lowest_;  // [i]: the lowest row that the selection's rows from i on go to
 };
 
 }  // namespace lossd

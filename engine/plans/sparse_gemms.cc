@@ -86,8 +86,9 @@ SparseGemms::Weighed SparseGemms::Weigh(std::vector<PickedRow> rows, int64_t per
   out.lines = {std::ssize(starts) - 1, count, out.starts.data(), out.columns.data(),
                out.values.data()};
   const DeviceArray on_device(backend_, rows);
-  backend_.Run(WeighPicks{std::ssize(rows), on_device.data(), model_.AllRows(), model_.weight,
-                          model_.options, out.entries, out.tokens.data(), unit_, variances});
+  backend_.Run(WeighPicks{std::ssize(rows), on_device.data(), model_.AllRows(),
+                          model_.weight.Whole(), model_.options, out.entries, out.tokens.data(),
+                          unit_, variances});
   return out;
 }
 
@@ -95,7 +96,7 @@ void SparseGemms::Multiply(const Sinks& sinks, bool exported) {
   if (sinks.hidden) {
     if (selection_.size() < sinks.hidden.rows) Clear(backend_, sinks.hidden);
     const DeviceArray rows(backend_, sinks.HiddenRowsOf(selection_));
-    backend_.Run(SparseProduct{weighed_.lines, model_.weight, sinks.hidden, rows.data()});
+    backend_.Run(SparseProduct{weighed_.lines, model_.weight.Whole(), sinks.hidden, rows.data()});
     if (sinks.on_final) sinks.on_final(sinks.hidden.rows);
   }
   if (sinks.weight || sinks.bias || exported) {
@@ -134,7 +135,7 @@ void SparseGemms::CompareTwins() const {
   if (rows.empty()) return;
   const Weighed pairs = Weigh(std::move(rows), 2, false, &moments_.data()->twins);
   backend_.Run(SparseProduct{
-      pairs.lines, model_.weight, {}, nullptr, &moments_.data()->between_twins, unit_});
+      pairs.lines, model_.weight.Whole(), {}, nullptr, &moments_.data()->between_twins, unit_});
 }
 
 void SparseGemms::Export(const std::string& weight, TensorMap& gradients) const {
@@ -163,7 +164,7 @@ v1::SamplingReport SparseGemms::Estimate(const Matrix& hidden) const {
   if (ranks.front().hidden != 0 && std::ranges::any_of(ranks, &Moments::unmeasured)) {
     // The factor if nothing cancelled.
     const float root = std::sqrt(static_cast<float>(model_.weight.rows));
-    backend_.Run(AddSquare{model_.weight, root, &moments_.data()->head_row});
+    backend_.Run(AddSquare{model_.weight.Whole(), root, &moments_.data()->head_row});
     ranks = FromAll(model_, moments_);
   }
   Moments sum;

@@ -5,6 +5,7 @@
 #include "base/fail.h"
 #include "engine/lookup.h"
 #include "kernels/rows/refine.h"
+#include "kernels/split_gemm.h"
 
 namespace lossd {
 namespace {
@@ -17,6 +18,13 @@ std::vector<int32_t> SourceRows(const Task& task, bool packed) {
     return std::lower_bound(live.begin(), live.end(), position) - live.begin();
   });
   return rows;
+}
+
+CastMatrix CastOf(Backend& backend, const Matrix& weight, DType dtype, double share) {
+  const int64_t tile = backend.profile().tile;
+  const auto rows = static_cast<int64_t>(weight.rows * share);
+  return {backend, weight, dtype,
+          share < 1 && rows > tile ? rows / tile * tile : std::max<int64_t>(rows, 1)};
 }
 
 }  // namespace
@@ -61,12 +69,14 @@ Matrix RowView::Block(int64_t first, int64_t count) {
 }
 
 BoundModel::BoundModel(const Model& model, const Task& task, const TensorMap& inputs, Backend& on,
-                       v1::Execution::Kernels kernels, const EngineContext& context)
+                       const GemmSettings& settings, const EngineContext& context)
     : backend(on),
       communicator(context.communicator),
-      weight(MatrixOf(OnBackend(inputs, model.weight, on))),
+      weight(CastOf(on, MatrixOf(OnBackend(inputs, model.weight, on)),
+                    OnBackend(inputs, model.hidden, on).dtype, settings.cast_share)),
       source_rows(SourceRows(task, inputs.at(model.hidden).packed_rows.has_value())),
       hidden_(MatrixOf(OnBackend(inputs, model.hidden, on))),
+      split_bytes_(weight.dtype == DType::kF32 ? settings.split_bytes : 0),
       class_weights_(on, task.class_weights) {
   if (context.await) {
     await_ = [&context, name = model.hidden, each = hidden_.cols * SizeOf(hidden_.dtype)](
@@ -84,13 +94,13 @@ BoundModel::BoundModel(const Model& model, const Task& task, const TensorMap& in
              task.extras};
   options.first_token = first;
   if (backend.Truncates(weight.dtype)) options.track_from = RefineRows::TrackFrom(weight.cols);
-  if (kernels != v1::Execution::BLAS && backend.fused() != nullptr &&
+  if (settings.kernels != v1::Execution::BLAS && backend.fused() != nullptr &&
       backend.fused()->Accepts(hidden_, weight)) {
     fused = backend.fused();
   }
-  if (kernels == v1::Execution::FUSED && fused == nullptr) {
+  if (settings.kernels == v1::Execution::FUSED && fused == nullptr) {
     Refuse(
-        "execution.kernels: got FUSED, which needs a Hopper GPU, bfloat16, 16-byte alignment "
+        "execution.kernels: got FUSED, which needs a Hopper GPU, a 16-bit type, 16-byte alignment "
         "and a hidden size that is a multiple of 8");
   }
 }
@@ -131,8 +141,44 @@ Scratch BoundModel::Products(const Matrix& x, int64_t first_col, int64_t cols,
   } else {
     products = Scratch(backend, DType::kF32, x.rows, cols);
   }
-  backend.RunGemm({x, false, weight.Rows(first_col, cols), true, products});
+  weight.ForEachSlice(first_col, cols, [&](const Matrix& slice, int64_t col) {
+    const Gemm gemm{x, false, slice, true, products.Cols(col, slice.rows)};
+    if (!splits()) return backend.RunGemm(gemm);
+    // An exponential magnifies a logit's error, so these get all 24 bits.
+    RunSplitGemm(backend, gemm, {3, HiddenIsBf16(), WeightIsBf16(), split_bytes_});
+  });
   return products;
+}
+
+void BoundModel::HiddenGemm(const Matrix& m, int64_t first_col, const Matrix& out, float scale,
+                            bool accumulate) const {
+  weight.ForEachSlice(first_col, m.cols, [&](const Matrix& slice, int64_t col) {
+    const Gemm gemm{m.Cols(col, slice.rows), false, slice, false, out, scale,
+                    accumulate || col > 0};
+    if (!splits()) return backend.RunGemm(gemm);
+    RunSplitGemm(backend, gemm, {2, false, WeightIsBf16(), split_bytes_});
+  });
+}
+
+void BoundModel::WeightGemm(const Matrix& m, const Matrix& x, bool scaled, const Matrix& out,
+                            float scale, bool accumulate) const {
+  const Gemm gemm{m, true, x, false, out, scale, accumulate};
+  if (!splits()) return backend.RunGemm(gemm);
+  RunSplitGemm(backend, gemm, {2, false, !scaled && HiddenIsBf16(), split_bytes_});
+}
+
+// A trainer that keeps only its head in fp32 hands over hidden states that are bf16 values.
+bool BoundModel::HiddenIsBf16() const {
+  if (!hidden_is_bf16_) hidden_is_bf16_ = !await_ && HoldsBf16(backend, hidden_);
+  return *hidden_is_bf16_;
+}
+
+bool BoundModel::WeightIsBf16() const {
+  if (!weight_is_bf16_) {
+    weight_is_bf16_ =
+        weight.casts() ? weight.stored.dtype == DType::kBF16 : HoldsBf16(backend, weight.stored);
+  }
+  return *weight_is_bf16_;
 }
 
 Matrix AsRow(const DeviceArray<float>& values, int64_t size) {

@@ -23,6 +23,8 @@ class RowView {
   Term From(int64_t first) const;
   // Valid until the next call.
   Matrix Block(int64_t first, int64_t count);
+  // Frees the last block.
+  void Release() { gathered_ = {}; }
 
  private:
   void Await(int64_t first, int64_t count) const;
@@ -37,10 +39,18 @@ class RowView {
   int64_t gathered_first_ = -1;
 };
 
+// How a pass's GEMMs are run. The planner's Reserve has set the memory aside.
+struct GemmSettings {
+  v1::Execution::Kernels kernels;
+  double cast_share;    // of a weight's rows that may be held in the compute type at a time
+  int64_t split_bytes;  // for fp32 on tensor cores; 0 to leave it to the BLAS
+};
+
+// Lives for one pass. The compute type is that of the hidden states.
 class BoundModel {
  public:
   BoundModel(const Model& model, const Task& task, const TensorMap& inputs, Backend& backend,
-             v1::Execution::Kernels kernels, const EngineContext& context);
+             const GemmSettings& settings, const EngineContext& context);
 
   // The hidden states of some of the task's rows.
   RowView Rows(RowRange range) const;
@@ -56,6 +66,17 @@ class BoundModel {
   // written over `room` if that is fp32 and as wide.
   Scratch Products(const Matrix& x, int64_t first_col, int64_t cols, const Matrix& room = {}) const;
 
+  // The two GEMMs that take `m`, the gradient of some rows' logits over the vocabulary from
+  // `first_col` on. As in Gemm, the result is scaled, and with `accumulate` added to `out`.
+  // out = m * weight, in fp32.
+  void HiddenGemm(const Matrix& m, int64_t first_col, const Matrix& out, float scale = 1,
+                  bool accumulate = false) const;
+  // out = m^T * x, where `x` holds those rows' hidden states, perhaps `scaled` row by row.
+  void WeightGemm(const Matrix& m, const Matrix& x, bool scaled, const Matrix& out, float scale,
+                  bool accumulate) const;
+  // Whether those run as several bf16 GEMMs.
+  bool splits() const { return split_bytes_ > 0; }
+
   // A token's row of `weight`, or -1 if another rank has it.
   int32_t ColumnOf(int32_t token) const {
     const int32_t column = token - options.first_token;
@@ -65,14 +86,21 @@ class BoundModel {
 
   Backend& backend;
   Communicator* communicator;  // null unless sharded
-  Matrix weight;               // then this rank's slice
+  CastMatrix weight;           // then this rank's slice
   Matrix whole_bias;           // [1, V] over all ranks, or absent
   LogitOptions options;
   FusedKernels* fused = nullptr;
   std::vector<int32_t> source_rows;  // by task row: the row of `hidden`
 
  private:
+  // Each of these looks once, and waits.
+  bool HiddenIsBf16() const;
+  bool WeightIsBf16() const;
+
   Matrix hidden_;
+  int64_t split_bytes_;
+  mutable std::optional<bool> hidden_is_bf16_;
+  mutable std::optional<bool> weight_is_bf16_;
   RowView::AwaitRows await_;
   Scratch bias_;
   DeviceArray<float> class_weights_;

@@ -9,12 +9,17 @@
 namespace lossd {
 namespace {
 
+GemmSettings Unfused(GemmSettings settings) {
+  settings.kernels = v1::Execution::BLAS;
+  return settings;
+}
+
 class DistilScorer : public Scorer {
  public:
   explicit DistilScorer(const ScorerInputs& in)
       : in_(in),
-        student_(in.task.model, in.task, in.tensors, in.backend, v1::Execution::BLAS, in.context) {
-    if (in.kernels == v1::Execution::FUSED) {
+        student_(in.task.model, in.task, in.tensors, in.backend, Unfused(in.settings), in.context) {
+    if (in.settings.kernels == v1::Execution::FUSED) {
       Refuse("execution.kernels: got FUSED, want BLAS or BEST for distillation");
     }
   }
@@ -32,7 +37,8 @@ class DistilScorer : public Scorer {
             .gemms = 1 + static_cast<double>(teacher_model().weight.cols) / student_.weight.cols};
   }
 
-  Pending Score(RowRange rows, const Matrix& kept, int64_t block_rows) override {
+  Pending Score(RowRange rows, const Kept& kept, int64_t block_rows) override {
+    const ProfilerRange range(in_.backend, "lossd score");
     const auto targets =
         student_.ColumnsOf(std::span(in_.task.targets).subspan(rows.begin, rows.size()));
     const DeviceArray<DistilStats> stats(in_.backend, rows.size());
@@ -46,7 +52,13 @@ class DistilScorer : public Scorer {
       const Scratch teacher = teacher_model().Products(teacher_rows.Block(first, count), 0, vocab);
       RunAcross(student_.communicator, in_.backend,
                 DistilRows{PairOf(student, teacher, 0, targets.from(first)), stats.from(first),
-                           kept.Rows(first, count)});
+                           kept.first.Rows(first, count)});
+      if (const Matrix second = kept.second.Rows(first, count)) {
+        const int col = kept.first.cols;
+        in_.backend.Run(DistilTile{PairOf(student.Cols(col, second.cols),
+                                          teacher.Cols(col, second.cols), col, targets.from(first)),
+                                   col, stats.from(first), nullptr, second});
+      }
     }
     in_.scores.distil.resize(in_.task.rows());
     Pending pending;
@@ -54,15 +66,22 @@ class DistilScorer : public Scorer {
     return pending;
   }
 
-  bool KeptServes(const RowGrad& /*grad*/) const override { return true; }
+  // Logits that are not finite need not show in the statistics.
+  bool IsFinite(int32_t /*row*/) const override { return false; }
+  bool KeptServes(int32_t /*row*/, const RowGrad& /*grad*/) const override { return true; }
   bool Rewrites(const Selection& /*selection*/) const override { return false; }
 
-  Factors Complete(const Selection& selection, const Matrix& /*kept*/) override {
+  Factors Complete(const Selection& selection, const Kept& /*kept*/, int64_t /*served*/,
+                   int64_t /*block_rows*/) override {
+    return *HiddenFactors(selection);
+  }
+
+  std::optional<Factors> HiddenFactors(const Selection& selection) const override {
     std::vector<float> factors(selection.size());
     for (int64_t i = 0; i < selection.size(); ++i) {
       factors[i] = selection.grads[i].value * in_.scores.distil[selection.rows[i]].kept_scale;
     }
-    return {factors, factors};
+    return Factors{factors, factors};
   }
 
   Tiles Recompute(const Selection& selection) override {
@@ -97,7 +116,7 @@ class DistilScorer : public Scorer {
   // Bound on first use: a Backward from the kept matrix works even if the teacher has been freed.
   const BoundModel& teacher_model() const {
     if (!teacher_) {
-      teacher_.emplace(*in_.task.other, in_.task, in_.tensors, in_.backend, v1::Execution::BLAS,
+      teacher_.emplace(*in_.task.other, in_.task, in_.tensors, in_.backend, Unfused(in_.settings),
                        in_.context);
     }
     return *teacher_;

@@ -25,7 +25,12 @@ void EnqueueLogitSums(const Task& task, const TensorMap& inputs, const BoundMode
   const Tensor hidden = inputs.at(task.model.hidden).packed_rows
                             ? OnBackend(inputs, task.model.sums(), backend)
                             : GroupSums(backend, model.AllRows(), length, sequences);
-  const Tensor columns = ColumnSums(backend, model.weight);
+  Tensor columns;
+  model.weight.ForEachSlice(0, model.weight.rows, [&](const Matrix& slice, int64_t first) {
+    const Tensor sums = ColumnSums(backend, slice);
+    if (first > 0) return AddTo(backend, columns, sums);
+    columns = sums;
+  });
   const Tensor dots = Allocated(backend, {DType::kF32, {1, sequences}});
   backend.RunGemm({MatrixOf(columns), false, MatrixOf(hidden), true, MatrixOf(dots)});
   const auto fetch = [&](const Tensor& sums, std::span<float> to) {

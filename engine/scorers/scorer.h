@@ -26,6 +26,11 @@ struct Factors {
   std::vector<float> residual = {};  // empty if there is none
   std::vector<int32_t> targets = {};
   std::function<void()> finish = [] {};
+
+  // For an M that has only these columns: drops the residuals of targets outside them.
+  void Restrict(int64_t first_col, int64_t end_col) {
+    for (int32_t& target : targets) target = target >= first_col && target < end_col ? target : -1;
+  }
 };
 
 // Makes any tile of M. All of `factors.weight` are equal.
@@ -47,17 +52,25 @@ class Scorer {
 
   // Enqueues the scoring of `block_rows` at a time, which fills `kept` unless it is absent.
   // The results belong in the step's Scores.
-  [[nodiscard]] virtual Pending Score(RowRange rows, const Matrix& kept, int64_t block_rows) = 0;
+  [[nodiscard]] virtual Pending Score(RowRange rows, const Kept& kept, int64_t block_rows) = 0;
 
   // Of the rows that Score was last given, on the device. Null unless they are a softmax's.
   virtual RowStats* latest_stats() const { return nullptr; }
 
-  // Whether what Score keeps is enough for this row gradient.
-  virtual bool KeptServes(const RowGrad& grad) const = 0;
+  // True only if a row's hidden state is known to be finite, so that a factor of 0 removes it.
+  virtual bool IsFinite(int32_t row) const = 0;
+
+  // Whether what Score keeps of a row gives its gradient accurately.
+  virtual bool KeptServes(int32_t row, const RowGrad& grad) const = 0;
   // Whether Complete must rewrite the kept matrix, which otherwise is M already.
   virtual bool Rewrites(const Selection& selection) const = 0;
-  // `kept` has the selection's rows.
-  virtual Factors Complete(const Selection& selection, const Matrix& kept) = 0;
+  // `kept` has the selection's rows. The kept values serve the first `served` of them, and the
+  // others are recomputed, `block_rows` at a time.
+  virtual Factors Complete(const Selection& selection, const Kept& kept, int64_t served,
+                           int64_t block_rows) = 0;
+  // Those of the hidden gradient alone, for the kept matrix as Score left it. Nothing if some row's
+  // gradient is no multiple of it.
+  virtual std::optional<Factors> HiddenFactors(const Selection& selection) const = 0;
 
   // Valid while the scorer lives.
   virtual Tiles Recompute(const Selection& selection) = 0;
@@ -68,7 +81,7 @@ struct ScorerInputs {
   const TensorMap& tensors;
   Backend& backend;
   const EngineContext& context;
-  v1::Execution::Kernels kernels;
+  GemmSettings settings;
   Scores& scores;
   bool forward;  // only then does a reference need its tensors
   bool for_gradients;

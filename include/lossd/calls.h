@@ -11,7 +11,9 @@ namespace lossd::calls {
 
 using Maybe = std::optional<Tensor>;
 
-// A model's last hidden states and its head. A reference or teacher never gets a gradient.
+// A model's last hidden states and its head. A reference or teacher never gets a gradient. The
+// weight is cast to the type of the hidden states, and its gradient is float32 if their types
+// differ.
 struct ModelInputs {
   Tensor hidden;
   Tensor weight;

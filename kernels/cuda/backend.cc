@@ -1,5 +1,7 @@
 #include "kernels/cuda/backend.h"
 
+#include <nvtx3/nvToolsExt.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -161,6 +163,9 @@ void CudaBackend::Zero(void* data, int64_t bytes) {
 void CudaBackend::Dispatch(SparseKernel kernel) {
   std::visit([this](const auto* chosen) { Launch(*this, *chosen); }, kernel);
 }
+
+void CudaBackend::PushRange(const char* name) { nvtxRangePushA(name); }
+void CudaBackend::PopRange() { nvtxRangePop(); }
 
 void CudaBackend::Synchronize() { Check(cudaStreamSynchronize(stream_), "running a kernel"); }
 

@@ -36,6 +36,9 @@ class CudaBackend : public Backend {
   std::shared_ptr<const Event> Record() override;
   void WaitFor(const Event& event) override;
 
+  void PushRange(const char* name) override;
+  void PopRange() override;
+
   void RunGemm(const Gemm& gemm) override;
   void SumRows(const RowSum& sum) override;
   void RunGemmAndSum(const Gemm& gemm, const RowSum& sum) override;

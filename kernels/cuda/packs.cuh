@@ -61,6 +61,10 @@ __device__ __forceinline__ uint32_t TwoBf16(float low, float high) {
   return BitCast<uint32_t>(__floats2bfloat162_rn(low, high));
 }
 
+__device__ __forceinline__ uint32_t TwoF16(float low, float high) {
+  return BitCast<uint32_t>(__floats2half2_rn(low, high));
+}
+
 // Streams past the cache, which is better spent on rows that will be read again.
 template <bool kWhole>
 __device__ __forceinline__ void StorePack(const Row& row, int first, const Pack& pack) {
@@ -74,9 +78,7 @@ __device__ __forceinline__ void StorePack(const Row& row, int first, const Pack&
   } else {
     uint4* out = reinterpret_cast<uint4*>(static_cast<uint16_t*>(row.data) + first);
     const auto bf16 = [&](int i) { return TwoBf16(pack[i], pack[i + 1]); };
-    const auto f16 = [&](int i) {
-      return BitCast<uint32_t>(__floats2half2_rn(pack[i], pack[i + 1]));
-    };
+    const auto f16 = [&](int i) { return TwoF16(pack[i], pack[i + 1]); };
     if (row.dtype == DType::kBF16) {
       __stcs(out, uint4{bf16(0), bf16(2), bf16(4), bf16(6)});
     } else {

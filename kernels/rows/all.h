@@ -7,4 +7,5 @@
 #include "kernels/rows/pairwise.h"
 #include "kernels/rows/refine.h"
 #include "kernels/rows/score.h"
+#include "kernels/rows/split.h"
 #include "kernels/rows/staged.h"

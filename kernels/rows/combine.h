@@ -11,6 +11,7 @@ struct Term {
   const int32_t* rows = nullptr;  // null: i itself. A negative entry gives zeros.
   const float* scales = nullptr;  // null: ones
   float scale = 1;
+  DType rounding = DType::kF32;  // `source` is read as if it had been cast to this
 
   LOSSD_HD Row row(int64_t i) const {
     const int64_t index = rows != nullptr ? rows[i] : i;
@@ -39,6 +40,8 @@ struct CombineRows {
     const float of_a = a.data != nullptr ? first.factor(i) : 0;
     const float of_b = b.data != nullptr ? second.factor(i) : 0;
     team.Visit(target.cols, a, b, [&](int col, Pack& x, Pack& y) {
+      RoundPack(first.rounding, x);
+      RoundPack(second.rounding, y);
       LOSSD_UNROLL
       for (int k = 0; k < kPack; ++k) x[k] = of_a * x[k] + of_b * y[k];
       team.Store(target, col, x);

@@ -110,7 +110,7 @@ struct DistilPair {
     const float soft = factor * kind.soft_weight * transform.gain();
     const float hard = factor * kind.hard_weight;
     const float miss = expm1f(-stats.hard);  // q - 1 at the target
-    team.Visit(student.cols, student[row], teacher[row], [&](int first, Pack& s, Pack& t) {
+    team.Visit(out.cols, student[row], teacher[row], [&](int first, Pack& s, Pack& t) {
       Pack raw = ToLogits(team, first, s, t);
       Pack q{};
       Pack gradient = SoftGradient(s, t, stats, q);
@@ -194,7 +194,7 @@ struct DistilPair {
 struct DistilRows {
   DistilPair pair;
   DistilStats* stats;  // [rows], out
-  Matrix kept;         // [rows, V], out, or absent
+  Matrix kept;         // out: the first columns or all, or absent
 
   int64_t rows() const { return pair.teacher.rows; }
   int64_t width() const { return pair.teacher.cols; }
@@ -369,7 +369,7 @@ struct DistilTile {
   DistilPair pair;  // the vocabulary from `first_col` on
   int first_col;
   const DistilStats* stats;  // [rows]
-  const float* factors;      // [rows]
+  const float* factors;      // [rows]; null for those of the kept matrix
   Matrix out;
 
   int64_t rows() const { return out.rows; }
@@ -378,7 +378,8 @@ struct DistilTile {
   template <class Team>
   LOSSD_HD void operator()(Team& team, int64_t row) const {
     const DistilStats own = stats[row];
-    pair.Differentiate(team, row, own, factors[row], pair.targets[row] - first_col, out[row]);
+    pair.Differentiate(team, row, own, factors != nullptr ? factors[row] : 1 / own.kept_scale,
+                       pair.targets[row] - first_col, out[row]);
   }
 };
 

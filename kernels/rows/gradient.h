@@ -1,6 +1,8 @@
 // Forms the gradient of softmax rows' logits, from fresh products or from a kept matrix.
 #pragma once
 
+#include <cfloat>
+
 #include "kernels/rows/score.h"
 
 namespace lossd {
@@ -53,7 +55,8 @@ struct DifferentiateLogits {
 
 // kept[row, target] = entry.
 struct SetTargets {
-  Matrix kept;
+  Matrix kept;  // the vocabulary from `first_col` on
+  int first_col;
   const int32_t* targets;
   const float* entries;
 
@@ -62,15 +65,19 @@ struct SetTargets {
 
   template <class Team>
   LOSSD_HD void operator()(Team& team, int64_t row) const {
-    if (team.leader() && targets[row] >= 0) kept[row].Set(targets[row], entries[row]);
+    if (team.leader() && targets[row] >= first_col)
+      kept[row].Set(targets[row] - first_col, entries[row]);
   }
 };
 
-// kept = a * kept + c * class_weight in place, and the target's entry.
+// Turns a kept matrix into the gradient of the logits, in place. See Coefficients, whose e^d is
+// kept_scale * kept here. Under a softcap that includes the slope, so `b` and `c` must be 0.
 struct RescaleKept {
-  Matrix kept;
-  Matrix class_weights;
-  const Coefficients* coefficients;
+  Matrix kept;  // the vocabulary from `first_col` on
+  int first_col;
+  Matrix class_weights;              // likewise
+  const Coefficients* coefficients;  // [rows]
+  const float* kept_scales;          // [rows]
 
   int64_t rows() const { return kept.rows; }
   int64_t width() const { return kept.cols; }
@@ -78,11 +85,16 @@ struct RescaleKept {
   template <class Team>
   LOSSD_HD void operator()(Team& team, int64_t row) const {
     const Coefficients k = coefficients[row];
+    const float scale = kept_scales[row];
     team.Visit(kept.cols, kept[row], Row{}, [&](int first, Pack& e, Pack& /*unused*/) {
       const Pack weights = LoadClassWeights(team, class_weights[0], first);
       LOSSD_UNROLL
-      for (int i = 0; i < kPack; ++i) e[i] = k.a * e[i] + k.c * weights[i];
-      Exchange(e, first, k.target, k.entry);
+      for (int i = 0; i < kPack; ++i) {
+        const float power = scale * e[i];
+        const float of_entropy = k.b != 0 ? k.b * FastLog(fmaxf(power, FLT_MIN)) : 0;
+        e[i] = power * (k.a + of_entropy) + k.c * weights[i];
+      }
+      Exchange(e, first, k.target - first_col, k.entry);
       team.Store(kept[row], first, e);
     });
   }

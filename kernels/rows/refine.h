@@ -15,7 +15,7 @@ struct RefineRows {
   static float TrackFrom(int64_t width) { return 49152.0f / width; }
 
   Matrix hidden;  // [rows, H]
-  Matrix weight;  // [V, H]
+  Matrix weight;  // [V, H]; of any type, and read as if cast to that of `hidden`
   LogitOptions options;
   const int32_t* targets;  // [rows]
   RowStats* stats;         // [rows], updated
@@ -49,6 +49,10 @@ struct RefineRows {
     const auto fold = [&](Dots& dots, int first, Pack& of_target, Pack& of_rival) {
       if (first == 0 && here(target)) dots.target += options.bias[0].Get(target);
       if (first == 0 && here(rival)) dots.rival += options.bias[0].Get(rival);
+      if (weight.dtype != hidden.dtype) {
+        RoundPack(hidden.dtype, of_target);
+        RoundPack(hidden.dtype, of_rival);
+      }
       const Pack x = team.Load(hidden[row], first);
       LOSSD_UNROLL
       for (int i = 0; i < kPack; ++i) {

@@ -74,7 +74,7 @@ struct ScoreLogits {
   LogitOptions options;
   const int32_t* targets;  // [rows]
   RowStats* stats;         // [rows], out
-  Matrix kept;             // [rows, V], out, or absent; may be `products` itself
+  Kept kept;               // out, or absent; may be `products` itself
 
   int64_t rows() const { return products.rows; }
   int64_t width() const { return products.cols; }
@@ -83,21 +83,28 @@ struct ScoreLogits {
 
   template <class Team>
   LOSSD_HD void operator()(Team& team, int64_t row) const {
-    const int32_t target = targets[row];
-    RowStats result = ScoreRow(team, products[row], options, target);
-    const float factor = kHeadroom * result.top_prob;
-    result.kept_scale = 1 / factor;
+    RowStats result = ScoreRow(team, products[row], options, targets[row]);
+    result.kept_scale = 1 / (kHeadroom * result.top_prob);
     if (team.leader()) stats[row] = result;
-    if (!kept) return;
-    team.Visit(products.cols, products[row], options.bias[0], [&](int first, Pack& z, Pack& bias) {
-      options.ToLogits(z, bias);
-      LOSSD_UNROLL
-      for (int i = 0; i < kPack; ++i) {
-        z[i] = factor * FastExp(z[i] - result.top()) * options.transform.Slope(z[i]);
-      }
-      Exchange(z, first, target, 0);
-      team.Store(kept[row], first, z);
-    });
+    if (kept.first) Keep(team, row, result, kept.first, 0);
+    if (kept.second) Keep(team, row, result, kept.second, kept.first.cols);
+  }
+
+  template <class Team>
+  LOSSD_HD void Keep(Team& team, int64_t row, const RowStats& result, const Matrix& part,
+                     int first_col) const {
+    const float factor = kHeadroom * result.top_prob;
+    const int32_t target = targets[row] - first_col;
+    team.Visit(part.cols, products.Cols(first_col, part.cols)[row],
+               options.bias.Cols(first_col, part.cols)[0], [&](int first, Pack& z, Pack& bias) {
+                 options.ToLogits(z, bias);
+                 LOSSD_UNROLL
+                 for (int i = 0; i < kPack; ++i) {
+                   z[i] = factor * FastExp(z[i] - result.top()) * options.transform.Slope(z[i]);
+                 }
+                 Exchange(z, first, target, 0);
+                 team.Store(part[row], first, z);
+               });
   }
 };
 

@@ -53,6 +53,12 @@ LOSSD_HD float Exchange(Pack& pack, int first, int column, float value) {
   return old;
 }
 
+LOSSD_HD void RoundPack(DType dtype, Pack& pack) {
+  if (dtype == DType::kF32) return;
+  LOSSD_UNROLL
+  for (int i = 0; i < kPack; ++i) pack[i] = RoundTo(dtype, pack[i]);
+}
+
 LOSSD_HD float MaxOf(const Pack& pack) {
   float max = pack[0];
   LOSSD_UNROLL

@@ -19,10 +19,11 @@ class Meter : public Allocator {
     held += bytes;
     peak = std::max(peak, held);
     const Buffer block = backend_.Allocate(bytes);
-    backend_.Upload(block->data(), std::string(bytes, '\xff').data(), bytes);
+    if (poisons) backend_.Upload(block->data(), std::string(bytes, '\xff').data(), bytes);
     return {block.get(), [this, bytes, block](Block* /*unused*/) { held -= bytes; }};
   }
 
+  bool poisons = true;
   int64_t held = 0;
   int64_t peak = 0;
   int64_t capacity = INT64_MAX;
@@ -85,8 +86,31 @@ TEST_P(EngineTest, TakesNoMoreThanItsWorkspaceAndGradients) {
     EXPECT_LE(meter_->peak, workspace + kGradients + beside) << workspace;
     plans.insert(result.report.plan());
   }
-  EXPECT_EQ(plans.size(), 3);
+  EXPECT_GE(plans.size(), 3);
   EXPECT_EQ(meter_->held, 0);
+}
+
+// Plans borrow the room of 16-bit gradients, and of the fp32 gradient of a weight that is cast.
+TEST_P(EngineTest, GivesBackTheRoomThatItBorrows) {
+  if (GetParam().is_cpu()) GTEST_SKIP() << "needs a GPU";
+  meter_->poisons = false;
+  const Tensor hidden = Put(Random(DType::kBF16, {4 * kRows, 8 * kWidth}, 1));
+  const Tensor ids = Numbers(DType::kI64, {4 * kRows}, std::vector<double>(4 * kRows, 5));
+  const Tensor upstream = Random(DType::kF32, {4 * kRows}, 3);
+  for (const auto& [dtype, trained] :
+       {std::pair(DType::kBF16, true), {DType::kBF16, false}, {DType::kF32, true}}) {
+    const Tensor weight = Put(Random(dtype, {8 * kVocab, 8 * kWidth}, 2));
+    const Request request = calls::Logprobs({}, {hidden, weight, {}, true, trained}, ids);
+    const int64_t beside =
+        hidden.bytes() + (trained ? weight.bytes() : 0) + 256 * 4 * kRows + (32 << 20);
+    for (int64_t workspace = 16 << 20; workspace < 1 << 30; workspace *= 2) {
+      meter_->peak = 0;
+      Engine(workspace)
+          .Forward(request, context_)
+          .step->Backward(request.inputs, {{"logp", upstream}}, context_);
+      EXPECT_LE(meter_->peak, workspace + beside) << workspace << ' ' << NameOf(dtype) << trained;
+    }
+  }
 }
 
 TEST_P(EngineTest, AFrozenHeadCostsNoBufferOfItsSize) {

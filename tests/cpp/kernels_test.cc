@@ -1,4 +1,5 @@
 #include "kernels/rows/refine.h"
+#include "kernels/split_gemm.h"
 #include "server/store/named_heads.h"
 #include "tests/cpp/helpers.h"
 
@@ -50,6 +51,42 @@ TEST_P(BackendTest, MultipliesInEveryOrientationAndType) {
       }
     }
   }
+}
+
+// The sizes are past a panel, and no whole number of packs.
+TEST_P(BackendTest, ASplitGemmKeepsTheBitsThatItPromises) {
+  constexpr int kM = 261;
+  constexpr int kN = 3;
+  constexpr int kK = 2101;
+  const auto draw = [&](const Shape& shape, int seed) {
+    std::mt19937 engine(seed);
+    std::vector<double> values(Elements(shape));
+    for (double& value : values) value = std::normal_distribution<>()(engine);
+    return Put(HostTensor(DType::kF32, shape, values));
+  };
+  for (const bool flip : {false, true}) {
+    const Tensor a = draw(flip ? Shape{kK, kM} : Shape{kM, kK}, 1);
+    const Tensor b = draw(flip ? Shape{kK, kN} : Shape{kN, kK}, 2);
+    EXPECT_FALSE(HoldsBf16(*backend_, MatrixOf(a)));
+    const auto [x, y] = std::pair(Get(a), Get(b));
+    for (const auto& [terms, bound] : {std::pair(2, 1e-5), std::pair(3, 2e-6)}) {
+      const Tensor out = Put(HostTensor(DType::kF32, {kM, kN}));
+      RunSplitGemm(*backend_, {MatrixOf(a), flip, MatrixOf(b), !flip, MatrixOf(out)},
+                   {terms, false, false, 1 << 20});
+      const std::vector<double> got = Get(out);
+      double error = 0;
+      for (int i = 0; i < kM * kN; ++i) {
+        double want = 0;
+        for (int k = 0; k < kK; ++k) {
+          want += flip ? x[k * kM + i / kN] * y[k * kN + i % kN]
+                       : x[i / kN * kK + k] * y[i % kN * kK + k];
+        }
+        error += (got[i] - want) * (got[i] - want);
+      }
+      EXPECT_LT(std::sqrt(error / (kM * kN * kK)), bound) << terms;
+    }
+  }
+  EXPECT_TRUE(HoldsBf16(*backend_, MatrixOf(Put(Numbers(DType::kF32, {1, 2}, {1.5, -0x1p-20})))));
 }
 
 TEST_P(BackendTest, ScatterAddsUpAnyNumberOfRows) {

@@ -16,33 +16,40 @@ Problem Training(int64_t rows) {
           .width = 4096,
           .vocab = 128'256,
           .element_bytes = 2,
-          .costs = {.score_per_row = 12'292, .tile_per_row = 8192, .best_rows = 32'768},
+          .costs = {.score_per_row = 12'292,
+                    .tile_per_row = 8192,
+                    .best_rows = 32'768,
+                    .kept_alignment = 256},
           .device = cuda::hopper::kH100,
           .hidden_gradient = true,
           .weight_gradient = true,
           .gradient_bytes = (rows + 128'256) * 4096 * 2,
+          .hidden_gradient_bytes = rows * 4096 * 2,
+          .weight_gradient_bytes = 128'256 * 4096 * 2,
+          .hidden_element_bytes = 2,
+          .weight_element_bytes = 2,
           .reduced = true};
 }
 
 TEST(PlannerTest, TakesThreeProductsWheneverTheyFit) {
   EXPECT_EQ(PlanStep(Training(16'384), 5120 * kMiB, {}).plan, Execution::KEEP);
   EXPECT_EQ(PlanStep(Training(163'840), 5120 * kMiB, {}).plan, Execution::ROW_CHUNKS);
-  EXPECT_EQ(PlanStep(Training(16'384), 512 * kMiB, {}).plan, Execution::RECOMPUTE);
+  EXPECT_EQ(PlanStep(Training(16'384), 512 * kMiB, {}).plan, Execution::KEEP_PART);
 
   Problem frozen = Training(16'384);
   frozen.weight_gradient = false;
-  EXPECT_EQ(PlanStep(frozen, 512 * kMiB, {}).plan, Execution::ROW_CHUNKS);
+  EXPECT_EQ(PlanStep(frozen, 512 * kMiB, {}).plan, Execution::FROZEN_HEAD);
   frozen.hidden_gradient = false;
   EXPECT_EQ(PlanStep(frozen, 512 * kMiB, {}).plan, Execution::DIRECT);
 }
 
-TEST(PlannerTest, RecomputesWhatCannotBeChunked) {
+TEST(PlannerTest, KeepsPartOfWhatCannotBeChunked) {
   Problem problem = Training(163'840);
   problem.largest_group = 81'920;
-  EXPECT_EQ(PlanStep(problem, 5120 * kMiB, {}).plan, Execution::RECOMPUTE);
+  EXPECT_EQ(PlanStep(problem, 5120 * kMiB, {}).plan, Execution::KEEP_PART);
   problem = Training(163'840);
   problem.reduced = false;
-  EXPECT_EQ(PlanStep(problem, 5120 * kMiB, {}).plan, Execution::RECOMPUTE);
+  EXPECT_EQ(PlanStep(problem, 5120 * kMiB, {}).plan, Execution::KEEP_PART);
 
   Execution forced;
   forced.set_plan(Execution::ROW_CHUNKS);
@@ -63,9 +70,28 @@ TEST(PlannerTest, AChunkLeavesRoomForLargeBlocksOfLogits) {
   EXPECT_GE(PlanStep(Training(163'840), 5120 * kMiB, {}).chunk_rows, 10'000);
 }
 
-TEST(PlannerTest, SweepsTwiceOnlyWhenNeitherGradientFits) {
-  EXPECT_FALSE(PlanSweep(Training(16'384), 512 * kMiB, {}).twice);
-  EXPECT_TRUE(PlanSweep(Training(1'000'000), 512 * kMiB, {}).twice);
+TEST(PlannerTest, RecomputesTwiceOnlyTheRowsWhoseSumsDoNotFit) {
+  EXPECT_EQ(PlanSweep(Training(16'384), 512 * kMiB, {}).summed_rows, 16'384);
+  const Sweep borrowing = PlanSweep(Training(40'960), 512 * kMiB, {});
+  EXPECT_EQ(borrowing.summed_rows, 40'960);
+  EXPECT_TRUE(borrowing.rounds_first);
+  const int64_t summed = PlanSweep(Training(1'000'000), 512 * kMiB, {}).summed_rows;
+  EXPECT_GT(summed, 500'000);
+  EXPECT_LT(summed, 1'000'000);
+}
+
+TEST(PlannerTest, KeepsMoreAsTheWorkspaceGrows) {
+  Problem problem = Training(16'384);
+  problem.reduced = false;
+  int64_t before = 0;
+  for (int64_t workspace = 384 * kMiB; workspace < 4096 * kMiB; workspace += 64 * kMiB) {
+    const Tiling tiling = PlanStep(problem, workspace, {});
+    const int64_t kept =
+        tiling.plan == Execution::KEEP ? problem.vocab : tiling.first_cols + tiling.second_cols;
+    EXPECT_GE(kept, before) << workspace;
+    EXPECT_LE(kept - before, before == 0 ? problem.vocab / 4 : problem.vocab / 12) << workspace;
+    before = kept;
+  }
 }
 
 TEST(PlannerTest, EveryPlanStaysWithinTheWorkspace) {
@@ -80,10 +106,10 @@ TEST(PlannerTest, EveryPlanStaysWithinTheWorkspace) {
     problem.largest_group = std::min(problem.rows, up_to(12));
     const int64_t workspace = 64'000 + up_to(35);
     const Tiling plan = PlanStep(problem, workspace, {});
-    ASSERT_LE(plan.held_bytes, plan.working_bytes);
+    ASSERT_LE(plan.held_bytes, workspace + problem.gradient_bytes);
     ASSERT_LE(plan.working_bytes, workspace);
     ASSERT_GT(plan.score_rows, 0);
-    ASSERT_TRUE(plan.plan == Execution::RECOMPUTE || plan.chunk_rows >= problem.largest_group);
+    ASSERT_TRUE(plan.plan != Execution::ROW_CHUNKS || plan.chunk_rows >= problem.largest_group);
     ASSERT_LE(PlanSweep(problem, workspace, {}).working_bytes, workspace);
   }
 }

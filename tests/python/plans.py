@@ -5,7 +5,7 @@ import contextlib
 import lossd.torch
 from cases import WITHOUT_HEAD
 
-PLANS = ("keep", "row_chunks", "recompute")
+PLANS = ("keep", "keep_part", "row_chunks", "recompute")
 
 
 def applies(case, plan):
@@ -20,7 +20,7 @@ def applies(case, plan):
     ):
         return False
     reduced = case.name[0].isupper() and case.options.get("reduction") != "none"
-    return plan == "keep" or reduced
+    return plan != "row_chunks" or reduced
 
 
 def groups(case):
@@ -50,10 +50,11 @@ def forced(case, plan, kernels="best", max_rows=3, max_columns=19):
         assert report.plan == (plan if report.rows else "recompute")
         least = min(3, -(-report.rows // max_rows))
         assert report.chunks >= (min(least, groups(case)) if plan == "row_chunks" else least)
-    entropy = case.name == "logprobs" and len(case.upstream) > 1
+    of_entropy = case.name == "logprobs" and "entropy" in case.options.get("outputs", ())
+    declined = plan == "frozen_head" and of_entropy and len(case.upstream) > 1
     for report in trace.backward:
         if report.rows:
-            assert report.plan == ("recompute" if entropy else plan)
+            assert report.plan == ("recompute" if declined else plan)
             assert report.plan != "recompute" or report.chunks >= 3
 
 

@@ -64,7 +64,6 @@ NB_MODULE(_core, module) {        // NOLINT(performance-unnecessary-value-param)
   nb::register_exception_translator(Translate);
 
   module.attr("version") = LOSSD_VERSION;
-  module.attr("default_workspace") = kDefaultWorkspace;
   nb::enum_<Interrupts::Mode>(module, "Interrupts")
       .value("NONE", Interrupts::Mode::kNone)
       .value("HANDLERS", Interrupts::Mode::kHandlers)
@@ -72,7 +71,7 @@ NB_MODULE(_core, module) {        // NOLINT(performance-unnecessary-value-param)
   nb::class_<Step>(module, "Step").def("needs", &Step::Needs).def("backward", Backward);
   nb::class_<Executor>(module, "Executor").def("forward", Forward);
   module.def("engine", [](int64_t workspace) -> std::shared_ptr<Executor> {
-    return std::make_shared<Engine>(workspace);
+    return workspace > 0 ? std::make_shared<Engine>(workspace) : std::make_shared<Engine>();
   });
   BindClient(module);
   module.def("check", Check);

@@ -15,7 +15,6 @@ DeviceContext: TypeAlias = tuple[int, int, Callable[[int], tuple[Tensor, int] | 
 Message: TypeAlias = dict[str, Any]
 
 version: str
-default_workspace: int
 
 class Interrupts(enum.Enum):
     NONE = 0  # the call cannot be interrupted
@@ -88,7 +87,7 @@ class GradientSum:
     def lost(self) -> bool: ...
     def discard(self) -> None: ...
 
-def engine(workspace: int, /) -> Executor: ...
+def engine(workspace: int, /) -> Executor: ...  # 0: each step gets the default for its sizes
 def connect(
     address: str,
     timeout: float,

@@ -312,7 +312,7 @@ def _from_environment(address: str, *settings: str) -> Client:
 
 @functools.lru_cache(maxsize=1)
 def _engine(workspace: str) -> _core.Executor:
-    size = _core.parse_size("LOSSD_WORKSPACE", workspace) if workspace else _core.default_workspace
+    size = _core.parse_size("LOSSD_WORKSPACE", workspace) if workspace else 0
     return _core.engine(size)
 
 

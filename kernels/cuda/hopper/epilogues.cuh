@@ -1,4 +1,4 @@
-// What the fused product does with each tile. See gemm.cuh for the calls.
+// What the fused GEMM does with each tile. See gemm.cuh for the calls.
 #pragma once
 
 #include "kernels/cuda/hopper/fragment.cuh"
@@ -6,16 +6,21 @@
 namespace lossd::cuda::hopper {
 
 // Reduces each run of tiles to one Partial per row. With kKeep it also stores
-// e^(z - shift) * slope, and 0 for the target. The sums use a running maximum, not the shift, so
-// they are right even where the stored values overflow.
-template <bool kKeep>
+// e^(z - shift) * slope in the first `kept_cols` columns, and 0 for the target. shifts.cuh says
+// what the shift is. The sums use a running maximum instead, so they are right even where the
+// stored values overflow.
+template <DType kOperands, bool kKeep>
 struct ScoreEpilogue {
+  static constexpr DType kType = kOperands;
+  static constexpr bool kShiftsEachTile = kKeep && kType == DType::kF16;
+
   int rows;
   int cols;
+  int kept_cols;
   int runs;
   LogitOptions options;
   const int32_t* targets;  // [rows]
-  const float* shifts;     // [rows]; with kKeep
+  float* shifts;           // with kKeep: [rows] in bf16; [rows, kept tiles], out, in fp16
   Partial* partials;       // [rows, runs], out
 
   struct State {
@@ -33,7 +38,7 @@ struct ScoreEpilogue {
     for (int half = 0; half < 2; ++half) {
       const int own = min(row + 8 * half, rows - 1);
       state.target[half] = targets[own];
-      state.shift[half] = kKeep ? shifts[own] : 0;
+      state.shift[half] = kKeep && !kShiftsEachTile ? shifts[own] : 0;
     }
     return state;
   }
@@ -87,20 +92,32 @@ struct ScoreEpilogue {
     RaiseMaxima(state, z);
 
     const auto add = [&](int i) { return state.sums[Fragment::Half(i)].Add(z.values[i]); };
-    if constexpr (kKeep) {
-      const float factors[] = {FastExp(state.sums[0].max - state.shift[0]),
-                               FastExp(state.sums[1].max - state.shift[1])};
+    if (kKeep && z.first_col < kept_cols) {
+      const float factors[] = {Factor(state, 0, z.first_col), Factor(state, 1, z.first_col)};
       const auto entry = [&](int i) { return add(i) * factors[Fragment::Half(i)]; };
       if (options.transform.capped()) {
-        writer.Write(z.first_col,
-                     [&](int i) { return entry(i) * options.transform.Slope(z.values[i]); });
+        writer.Write<kType>(z.first_col,
+                            [&](int i) { return entry(i) * options.transform.Slope(z.values[i]); });
       } else {
-        writer.Write(z.first_col, entry);
+        writer.Write<kType>(z.first_col, entry);
       }
     } else {
 #pragma unroll
       for (int i = 0; i < kFragment; ++i) add(i);
     }
+  }
+
+  // Turns e^(z - this thread's running maximum) into what is stored. Warp-wide.
+  __device__ __forceinline__ float Factor(const State& state, int half, int first_col) const {
+    const float own = state.sums[half].max;
+    if constexpr (!kShiftsEachTile) return FastExp(own - state.shift[half]);
+    float shift = fmaxf(own, __shfl_xor_sync(kAllLanes, own, 1));
+    shift = fmaxf(shift, __shfl_xor_sync(kAllLanes, shift, 2));
+    const int64_t row = state.row + 8 * half;
+    if (Lane() % 4 == 0 && row < rows) {
+      shifts[row * CeilDiv(kept_cols, kTileCols) + first_col / kTileCols] = shift;
+    }
+    return kHeadroom * FastExp(own - shift);
   }
 
   __device__ __forceinline__ void End(State& state, int run) const {
@@ -114,7 +131,10 @@ struct ScoreEpilogue {
 };
 
 // Stores the gradient of the logits. See Coefficients.
+template <DType kOperands>
 struct GradientEpilogue {
+  static constexpr DType kType = kOperands;
+
   int rows;
   int first_col;  // of the weight's slice within the vocabulary
   LogitOptions options;
@@ -160,7 +180,7 @@ struct GradientEpilogue {
     }
     z.Exchange(0, state.k[0].target - first_col, state.k[0].entry);
     z.Exchange(1, state.k[1].target - first_col, state.k[1].entry);
-    writer.Write(z.first_col, [&](int i) { return z.values[i]; });
+    writer.Write<kType>(z.first_col, [&](int i) { return z.values[i]; });
   }
 
   __device__ __forceinline__ void End(State& /*state*/, int /*run*/) const {}

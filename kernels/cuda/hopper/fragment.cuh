@@ -91,23 +91,27 @@ struct Fragment {
   }
 };
 
-// Writes a warp's 16 rows of a tile as bf16. TMA drops what lies outside the matrix.
+// Writes a warp's 16 rows of a tile in a 16-bit type. TMA drops what lies outside the matrix.
 struct TileWriter {
-  const CUtensorMap* map;
+  const Maps& maps;
   uint16_t (*buffers)[kStoreRows * kStoreCols];
   int first_row;
 
   // Stores entry(i) for every i. It is called as the stores go, so the two overlap.
-  template <class Entry>
+  template <DType kType, class Entry>
   __device__ __forceinline__ void Write(int first_col, Entry entry) const {
     const int row = Lane() % 16;
+    const bool second = first_col >= maps.second_col;
+    const CUtensorMap* map = &maps.out[second ? 1 : 0];
+    if (second) first_col -= maps.second_col;
 #pragma unroll
     for (int part = 0; part < kTileCols / kStoreCols; ++part) {
       uint32_t words[16];
 #pragma unroll
       for (int w = 0; w < 16; ++w) {
         const float low = entry(32 * part + 2 * w);
-        words[w] = TwoBf16(low, entry(32 * part + 2 * w + 1));
+        const float high = entry(32 * part + 2 * w + 1);
+        words[w] = kType == DType::kBF16 ? TwoBf16(low, high) : TwoF16(low, high);
       }
       uint16_t* buffer = buffers[part % 2];
       if (Lane() == 0) cute::tma_store_wait<1>();  // the store before last has left this buffer
@@ -122,7 +126,7 @@ struct TileWriter {
       cute::tma_store_fence();
       __syncwarp();
       if (Lane() == 0) {
-        Store(buffer, first_col + part * kStoreCols);
+        Store(map, buffer, first_col + part * kStoreCols);
         cute::tma_store_arrive();
       }
     }
@@ -135,7 +139,8 @@ struct TileWriter {
   }
 
   // CuTe's store takes no cache hint, and the output must not push the operands out of L2.
-  __device__ __forceinline__ void Store(const uint16_t* buffer, int col) const {
+  __device__ __forceinline__ void Store(const CUtensorMap* map, const uint16_t* buffer,
+                                        int col) const {
     asm volatile(
         "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint"
         " [%0, {%2, %3}], [%1], %4;" ::"l"(map),

@@ -1,11 +1,12 @@
-// The persistent, warp-specialised product hidden * weight^T. An epilogue consumes each tile.
+// The persistent, warp-specialised GEMM hidden * weight^T. An epilogue consumes each tile.
 //
 // One thread feeds a ring of stages with TMA, running ahead across tiles. Two warpgroups multiply
 // with wgmma. Rows, columns and depth past the matrices' ends are loaded as zeros.
 //
 // An epilogue provides
+//   kType                            of the operands and of what it stores: bf16 or fp16
 //   State Begin(row)                 before a run; the thread holds `row` and `row + 8`
-//   Prefetch(State&, first_col)      before a tile's product, to hide its loads
+//   Prefetch(State&, first_col)      before a tile's GEMM, to hide its loads
 //   Consume(State&, Fragment&, TileWriter&)
 //   End(State&, run)
 #pragma once
@@ -40,6 +41,7 @@ __device__ __forceinline__ void Feed(Shared& shared, const Maps& maps, const Sch
   constexpr uint32_t kBytes = sizeof shared.hidden[0] + sizeof shared.weight[0];
   constexpr auto kCache = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
   const int rank = cute::block_rank_in_cluster();
+  const int skipped = schedule.first_run * schedule.run_length;
   Ring ring;
   schedule.ForEach(shared, rank == 0, [&](const Work& work) {
     for (int tile = work.first_tile; tile < work.end_tile; ++tile) {
@@ -52,7 +54,7 @@ __device__ __forceinline__ void Feed(Shared& shared, const Maps& maps, const Sch
         cute::SM90_TMA_LOAD_MULTICAST_2D::copy(
             &maps.weight, full, (1 << kCluster) - 1, kCache,
             shared.weight[ring.stage] + rank * kShare * kTileDepth, step * kTileDepth,
-            tile * kTileCols + rank * kShare);
+            (tile - skipped) * kTileCols + rank * kShare);
       }
     }
   });
@@ -68,12 +70,15 @@ __device__ __forceinline__ uint64_t Describe(const uint16_t* tile) {
   return descriptor;
 }
 
-template <size_t... kIndex>
+template <DType kType, size_t... kIndex>
 __device__ __forceinline__ void MultiplyAdd(uint64_t a, uint64_t b, float (&sums)[kFragment],
                                             bool add, std::index_sequence<kIndex...>) {
   namespace gmma = cute::SM90::GMMA;
-  gmma::MMA_64x256x16_F32BF16BF16_SS<gmma::Major::K, gmma::Major::K>::fma(
-      a, b, sums[kIndex]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+  using Instruction =
+      std::conditional_t<kType == DType::kBF16,
+                         gmma::MMA_64x256x16_F32BF16BF16_SS<gmma::Major::K, gmma::Major::K>,
+                         gmma::MMA_64x256x16_F32F16F16_SS<gmma::Major::K, gmma::Major::K>>;
+  Instruction::fma(a, b, sums[kIndex]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
 }
 
 // Stops the compiler from moving uses of the sums across the asynchronous wgmma.
@@ -82,6 +87,7 @@ __device__ __forceinline__ void Pin(float (&sums)[kFragment]) {
   for (float& sum : sums) cute::warpgroup_fence_operand(sum);
 }
 
+template <DType kType>
 __device__ __forceinline__ void MultiplyTile(Shared& shared, Ring& ring, int group, int steps,
                                              float (&sums)[kFragment]) {
   // Both blocks write into a stage, so each warp tells both when it has finished with it.
@@ -96,8 +102,8 @@ __device__ __forceinline__ void MultiplyTile(Shared& shared, Ring& ring, int gro
     cute::warpgroup_arrive();
 #pragma unroll
     for (int k = 0; k < kTileDepth / 16; ++k) {
-      MultiplyAdd(a + 2 * k, b + 2 * k, sums, step > 0 || k > 0,
-                  std::make_index_sequence<kFragment>());
+      MultiplyAdd<kType>(a + 2 * k, b + 2 * k, sums, step > 0 || k > 0,
+                         std::make_index_sequence<kFragment>());
     }
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<1>();
@@ -118,13 +124,13 @@ __device__ __forceinline__ void Compute(Shared& shared, const Maps& maps, const 
   Ring ring;
   Fragment tile;
   schedule.ForEach(shared, false, [&](const Work& work) {
-    TileWriter writer{&maps.out, shared.staging[warp], work.band * kBandRows + offset};
+    TileWriter writer{maps, shared.staging[warp], work.band * kBandRows + offset};
     auto state = epilogue.Begin(writer.first_row + Lane() / 4);
 #pragma unroll 1
     for (int index = work.first_tile; index < work.end_tile; ++index) {
       tile.first_col = index * kTileCols;
       epilogue.Prefetch(state, tile.first_col);
-      MultiplyTile(shared, ring, warp / 4, schedule.depth_steps, tile.values);
+      MultiplyTile<Epilogue::kType>(shared, ring, warp / 4, schedule.depth_steps, tile.values);
       epilogue.Consume(state, tile, writer);
     }
     epilogue.End(state, work.run);

@@ -1,4 +1,4 @@
-// The fused kernels for sm_90a: bf16 products whose epilogue scores or differentiates the logits.
+// The fused kernels for sm_90a: 16-bit GEMMs whose epilogue scores or differentiates the logits.
 #pragma once
 
 #include "kernels/cuda/backend.h"

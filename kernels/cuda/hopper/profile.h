@@ -11,13 +11,15 @@ inline constexpr DeviceProfile kH100 = {
     .ridge_rows = 128,
     .accumulate_depth = 1024,
     .launch_cost = 2e9,
-    .largest_tile_bytes = int64_t{768} << 20,
+    .largest_tile_bytes = int64_t{1536} << 20,
     .blas_rows = 2048,
     .fused_rows = 32768,
     .sampled_rows = 4096,
     .sampled_bytes = int64_t{512} << 20,
     .gather_cost_fp32 = 16,
     .gather_cost_16_bit = 128,
+    .split_from = 8e9,
+    .split_bytes = int64_t{192} << 20,
     .formula_depth = 1 << 17,
 };
 

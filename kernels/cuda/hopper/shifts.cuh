@@ -1,8 +1,9 @@
-// The small kernels before and after a fused scoring product. Each gives a row to a warp.
+// The small kernels before and after a fused scoring GEMM. Most give a row to a warp.
 //
 // The kept matrix holds e^(z - shift). cuBLAS can only undo a scale that is constant along a row,
-// and the row's maximum is not known until the product ends, so the shift is the target's logit.
-// The rare row that tops it by too much is done again with its maximum.
+// and the row's maximum is not known until the GEMM ends. In bf16, the shift is the target's logit.
+// The rare row that tops it by too much is done again with its maximum. fp16 lacks the range for
+// that. There each tile has a shift of its own, and a second pass brings them to a common one.
 #pragma once
 
 #include "kernels/cuda/hopper/fragment.cuh"
@@ -28,13 +29,12 @@ __global__ void __launch_bounds__(kRowsPerBlock* kWarp)
     if (Lane() == 0) shifts[row] = 0;  // Another rank's is added to it.
     return;
   }
-  const auto* x = static_cast<const uint4*>(hidden[row].data);
-  const auto* w = static_cast<const uint4*>(weight[target].data);
   float dot = 0;
 #pragma unroll 4
-  for (int pack = Lane(); pack < hidden.cols / kPack; pack += kWarp) {
-    const Pack a = Decode({x[pack]}, DType::kBF16);
-    const Pack b = Decode({w[pack]}, DType::kBF16);
+  for (int first = Lane() * kPack; first < hidden.cols; first += kWarp * kPack) {
+    const Pack a = Decode(Fetch<true>(hidden[row], first), DType::kBF16);
+    Pack b = Decode(Fetch(weight[target], first), weight.dtype);
+    if (weight.dtype != DType::kBF16) RoundPack(DType::kBF16, b);
 #pragma unroll
     for (int i = 0; i < kPack; ++i) dot += a[i] * b[i];
   }
@@ -48,12 +48,12 @@ __global__ void __launch_bounds__(kRowsPerBlock* kWarp)
 }
 
 struct Redo {
-  float* shifts;    // [rows], or null if nothing was kept
+  float* shifts;    // [rows], or null unless bf16 was kept
   int32_t* listed;  // [bands], zeros at first
   int32_t* bands;   // Schedule::chosen, zeros at first
 };
 
-// Sums over parts of each row: a product's runs, or ranks.
+// Sums over parts of each row: a GEMM's runs, or ranks.
 struct Parts {
   const Partial* partials;
   int count;
@@ -95,8 +95,39 @@ __global__ void __launch_bounds__(kRowsPerBlock* kWarp)
       if (atomicExch(redo.listed + band, 1) == 0) redo.bands[1 + atomicAdd(redo.bands, 1)] = band;
     }
     result.kept_scale = expf(redo.shifts[row] - result.top());
+  } else {
+    result.kept_scale = 1 / (kHeadroom * result.top_prob);  // as UnifyShifts leaves it
   }
   stats[row] = result;
+}
+
+inline constexpr int kUnifyThreads = 256;
+
+// Turns one part of an fp16 kept matrix into kHeadroom * p * slope. A block takes a row.
+__global__ void __launch_bounds__(kUnifyThreads)
+    UnifyShifts(Matrix part, int first_tile, const float* shifts, int tiles,
+                const RowStats* stats) {
+  constexpr int kInFlight = 4;
+  constexpr int kStep = kUnifyThreads * kPack;
+  const Row row{part[blockIdx.x].data, DType::kF16, static_cast<int>(part.cols)};
+  const float top = stats[blockIdx.x].top();
+  const float top_prob = stats[blockIdx.x].top_prob;
+  shifts += int64_t{blockIdx.x} * tiles + first_tile;
+  for (int base = threadIdx.x * kPack; base < row.cols; base += kInFlight * kStep) {
+    RawPack raw[kInFlight];
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) raw[k] = Fetch(row, base + k * kStep);
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) {
+      const int first = base + k * kStep;
+      if (first >= row.cols) break;
+      const float factor = top_prob * FastExp(shifts[first / kTileCols] - top);
+      Pack values = Decode(raw[k], DType::kF16);
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) values[i] *= factor;
+      StorePack<false>(row, first, values);
+    }
+  }
 }
 
 }  // namespace lossd::cuda::hopper

@@ -14,7 +14,7 @@ namespace lossd::cuda::hopper {
 // Two blocks form a cluster. They take 256 rows, a band, and share each tile of the weight.
 inline constexpr int kTileRows = 128;
 inline constexpr int kTileCols = 256;
-inline constexpr int kTileDepth = 64;  // 128 bytes of bf16: one swizzled line
+inline constexpr int kTileDepth = 64;  // 128 bytes: one swizzled line
 inline constexpr int kCluster = 2;
 inline constexpr int kBandRows = kCluster * kTileRows;
 inline constexpr int kStages = 4;
@@ -57,6 +57,7 @@ struct Schedule {
   int bands;
   int tiles;
   int run_length;
+  int first_run;  // A launch may cover only some runs. Its weight then starts with this one.
   int runs;
   int group;
   int depth_steps;
@@ -73,7 +74,7 @@ struct Schedule {
       const int height = min(group, count - first_band);
       const int within = item - first_band * runs;
       const int index = first_band + within % height;
-      const int run = within / height;
+      const int run = first_run + within / height;
       function(Work{chosen != nullptr ? chosen[1 + index] : index, run, run * run_length,
                     min(tiles, (run + 1) * run_length)});
 
@@ -98,7 +99,8 @@ struct Schedule {
 struct Maps {
   CUtensorMap hidden;
   CUtensorMap weight;
-  CUtensorMap out;
+  CUtensorMap out[2];  // the two parts of a Kept
+  int second_col;      // where the second begins
 };
 
 }  // namespace lossd::cuda::hopper

@@ -39,6 +39,7 @@ class _Call:
     trace: tracing.Trace | None
     interrupts: _core.Interrupts
     heads: dict[str, Head]  # the inputs that are named heads
+    weights: Sequence[str]  # the inputs that are weights, named or not
     weight: Tensor | None = None  # the trained head, if it is a parameter
     in_block: bool = False  # the step began inside that weight's `accumulate`
     # The inputs that get a gradient, each with the number of its dtype.
@@ -47,9 +48,10 @@ class _Call:
     warnings: list[str] = dataclasses.field(default_factory=list)
 
     def prepare(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Contiguous and in the types to multiply in, as the core reads them."""
+        """Casts only hidden states. The core casts a weight itself, as much as it needs of it."""
         return {
-            name: _tensors.contiguous(value, self.casts.get(name)) for name, value in inputs.items()
+            name: _tensors.contiguous(value, None if name in self.weights else self.casts.get(name))
+            for name, value in inputs.items()
         }
 
     def forward(self, inputs: Mapping[str, Tensor]) -> tuple[list[Tensor], _core.Step | None]:
@@ -223,6 +225,7 @@ def run(
         tracing.current.get(),
         client.interrupts(),
         heads,
+        [model.weight for model in models],
     )
     if torch.is_grad_enabled() and differentiable:
         for name in trained:

@@ -49,11 +49,13 @@ def execution(
     """Records the steps that begin in this block, and overrides the planner's choices for them.
 
     Args:
-        plan: "auto", "keep", "row_chunks", "recompute" or, in that backward mode, "sampled".
+        plan: "auto", "keep", "keep_part", "frozen_head", "row_chunks", "recompute" or, in that
+            backward mode, "sampled".
         kernels: "best", "blas" or "fused".
         max_rows: the most rows in a chunk.
         max_columns: the most columns in a slice of the vocabulary.
-        workspace: a lower limit, in bytes or as text such as "512MiB".
+        workspace: in bytes or as text such as "512MiB". It replaces the default, but cannot raise
+            `LOSSD_WORKSPACE` or a server's limit.
         work_ahead: whether a server may go on with a gradient between the two passes.
     """
     if isinstance(workspace, str):

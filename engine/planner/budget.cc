@@ -1,0 +1,37 @@
+#include "engine/planner/budget.h"
+
+#include <algorithm>
+
+namespace lossd {
+namespace {
+
+constexpr int64_t kMiB = 1 << 20;
+
+}  // namespace
+
+// A head that sums its gradients in fp32 while it walks over chunks of logits needs this much too,
+// so the default costs a trainer no more than the chunked head that it would otherwise use. With a
+// teacher, a chunk has two models' fp32 logits.
+int64_t DefaultWorkspace(int64_t narrow_bytes, bool has_teacher) {
+  return std::max(2 * narrow_bytes + (has_teacher ? 1024 : 192) * kMiB, 512 * kMiB);
+}
+
+Reserve PlanReserve(const GemmNeeds& needs, const DeviceProfile& device, int64_t workspace,
+                    bool forward) {
+  Reserve reserve;
+  const double work = 1.0 * needs.rows * needs.fp32_weights;
+  // With few rows or thin panels, splitting the operands takes longer than it saves.
+  if (device.split_from > 0 && work >= device.split_from && needs.rows >= device.tile &&
+      workspace >= device.split_bytes / 2) {
+    reserve.split_bytes = std::min(device.split_bytes, workspace * 3 / 8);
+  }
+  const int64_t left = workspace - reserve.split_bytes;
+  const int64_t cast = std::min(needs.cast_bytes, needs.trains ? left / 4 : left / 8 * 5);
+  // Forward may pass over the weight once for each chunk, so a whole cast is worth most there.
+  if (forward) reserve.borrowed = std::min(needs.cast_bytes - cast, needs.gradient_bytes / 2);
+  if (needs.cast_bytes > 0) reserve.cast_share = 1.0 * (cast + reserve.borrowed) / needs.cast_bytes;
+  reserve.counted = reserve.split_bytes + cast;
+  return reserve;
+}
+
+}  // namespace lossd
