@@ -1,4 +1,4 @@
-"""Draws time and memory against tokens: python bench/chart.py RESULTS.json CHART.png."""
+"""Draws time against memory: python bench/chart.py RESULTS.json CHART.png."""
 
 from __future__ import annotations
 
@@ -9,27 +9,47 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+TITLES = {"logprobs": "Log-probabilities, entropy and a clipped objective", "ce": "Cross-entropy"}
+NAMES = {
+    "lossd": "lossd's default",
+    "trl": "TRL",
+    "unsloth": "Unsloth",
+    "liger": "Liger-Kernel",
+    "compile": "torch.compile",
+    "cce": "Cut Cross-Entropy",
+}
+
 
 def draw(results: dict[str, Any], path: Path) -> None:
-    rows = [row for row in results["scaling"] if "ms" in row]
     figure = Figure(figsize=(10, 4), layout="constrained")
-    time, memory = figure.subplots(1, 2, sharex=True)
-    for contender in dict.fromkeys(row["contender"] for row in rows):
-        own = [row for row in rows if row["contender"] == contender]
-        tokens = [row["tokens"] for row in own]
-        style = {"label": contender, "marker": "o", "linewidth": 3 if "lossd" in contender else 1.2}
-        time.plot(tokens, [1e3 * row["ms"] / row["tokens"] for row in own], **style)
-        memory.plot(tokens, [row["mebibytes"] / 1024 for row in own], **style)
-    ticks = sorted({row["tokens"] for row in rows})
-    for axes, label in ((time, "microseconds per token"), (memory, "peak GiB above the inputs")):
-        axes.set(xscale="log", yscale="log", xlabel="tokens", ylabel=label)
+    for axes, (workload, title) in zip(
+        figure.subplots(1, 2, sharey=True), TITLES.items(), strict=True
+    ):
+        points = {
+            row["contender"]: (max(row["mebibytes"], 128), row["ms"])
+            for row in results["curve"]
+            if row["workload"] == workload and "ms" in row
+        }
+        curve = sorted(point for name, point in points.items() if name.startswith("lossd"))
+        axes.plot(*zip(*curve, strict=True), ".-", linewidth=2.5, label="lossd, by workspace")
+        for name, point in points.items():
+            if "@" not in name:
+                axes.plot(*point, "o", color="C0" if name == "lossd" else "C1", markersize=8)
+                offset = (-40, -16) if name == "lossd" else (0, 8)
+                align = "center"
+                axes.annotate(
+                    NAMES.get(name, name), point, offset, textcoords="offset points", ha=align
+                )
+        axes.set(title=title, xscale="log", xlabel="MiB beyond the inputs and gradients")
+        ticks = [256, 1024, 4096, 16384]
         axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
         axes.minorticks_off()
+        axes.margins(0.12)
         axes.grid(alpha=0.3)
-    time.set_yticks([4, 5, 6, 8, 12, 20], ["4", "5", "6", "8", "12", "20"])
-    memory.set_yticks([1, 2, 4, 8, 16, 32], ["1", "2", "4", "8", "16", "32"])
-    figure.legend(*time.get_legend_handles_labels(), loc="outside right center")
-    figure.suptitle(f"Cross-entropy and its gradients, H = 4,096, V = 128,256, {results['gpu']}")
+    figure.axes[0].set(ylabel="ms, forward and backward")
+    figure.axes[0].legend(loc="lower left")
+    tokens = results["curve"][0]["tokens"]
+    figure.suptitle(f"{tokens:,} tokens, H = 4,096, V = 128,256, bf16, {results['gpu']}")
     figure.savefig(path, dpi=110)
 
 

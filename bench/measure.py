@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import statistics
@@ -12,11 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from heads import find
 from workloads import WORKLOADS, Step, Workload, randn, rounded_logits
 
 Row = dict[str, Any]
 
-REPEATS = 7
+REPEATS = 5
 # The float32 reference holds whole logits, so larger runs go without an error figure.
 LARGEST_CHECKED = 16_384
 
@@ -45,8 +47,10 @@ def differentiate(step: Step, trained: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def floor_of(workload: Workload) -> Callable[[], None]:
-    """The unavoidable products through cuBLAS, in blocks of at most 16,384 rows."""
-    pairs = [(x.detach().flatten(0, -2), w.detach()) for x, w in workload.products]
+    """The unavoidable GEMMs in bf16 through cuBLAS, in blocks of at most 16,384 rows."""
+    pairs = [
+        (x.detach().flatten(0, -2).bfloat16(), w.detach().bfloat16()) for x, w in workload.products
+    ]
     x, w = pairs[0]
     logits = randn(min(len(x), 16_384), len(w))
     of_x, of_w = torch.empty_like(x[: len(logits)]), torch.empty_like(w)
@@ -58,40 +62,63 @@ def floor_of(workload: Workload) -> Callable[[], None]:
                 torch.mm(block, weight.T, out=logits[: len(block)])
         for block in moving:
             torch.mm(logits[: len(block)], w, out=of_x[: len(block)])
-            torch.mm(logits[: len(block)].T, block, out=of_w)
+            if len(workload.trained) > 1:
+                torch.mm(logits[: len(block)].T, block, out=of_w)
 
     return run
 
 
 def exact_results(workload: Workload) -> Sequence[Tensor]:
-    """With float32 logits and gradients. TF32 is exact on bf16, and costs 3e-4 going back."""
+    """With float32 logits and gradients. TF32 is exact on 16 bits, and costs 3e-4 going back."""
 
     def logits(*arguments: Tensor) -> Tensor:
         return torch.nn.functional.linear(*(each.float() for each in arguments))
 
+    compute = workload.products[0][0].dtype
     originals = [tensor.data for tensor in workload.trained]
-    torch.backends.cuda.matmul.allow_tf32 = True
+    torch.backends.cuda.matmul.allow_tf32 = compute != torch.float32
     try:
         for tensor in workload.trained:
-            tensor.data = tensor.data.float()
-        return differentiate(lambda: workload.plain(logits), workload.trained)
+            tensor.data = tensor.data.to(compute).float()
+        return differentiate(lambda: workload.loss_scale * workload.plain(logits), workload.trained)
     finally:
         torch.backends.cuda.matmul.allow_tf32 = False
         for tensor, original in zip(workload.trained, originals, strict=True):
             tensor.data = original
 
 
-def step_of(workload: Workload, contender: str) -> Step | None:
+def steps_of(workload: Workload, contender: str) -> list[Step]:
+    """A contender's settings. `lossd@SIZE` is lossd with that workspace."""
+    name, _, workspace = contender.replace(
+        "lossd-lean", f"lossd@{workload.lean_workspace}"
+    ).partition("@")
+
     def plain() -> Tensor:
         return workload.plain(rounded_logits)
 
-    if contender in ("eager", "compile"):
-        return plain if contender == "eager" else torch.compile(plain, dynamic=False)
-    if contender == "lossd-lean":
-        import lossd.torch
+    def in_setting(step: Step) -> Tensor:
+        with contextlib.ExitStack() as stack:
+            if workload.autocast:
+                stack.enter_context(torch.autocast("cuda", torch.bfloat16))
+            if workspace or (name == "lossd" and workload.kernels != "best"):
+                execution = find("lossd.torch.execution")
+                stack.enter_context(
+                    execution(workspace=workspace or None, kernels=workload.kernels)
+                )
+            return step() if workload.loss_scale == 1 else workload.loss_scale * step()
 
-        return lossd.torch.execution(workspace=workload.lean_workspace)(workload.fused["lossd"]())
-    return workload.fused[contender]() if contender in workload.fused else None
+    steps: list[Step] = workload.fused[name]() if name in workload.fused else []
+    if name in ("eager", "compile"):
+        steps = [plain if name == "eager" else torch.compile(plain, dynamic=False)]
+    return [functools.partial(in_setting, step) for step in steps]
+
+
+def fastest(workload: Workload, steps: Sequence[Step]) -> Step:
+    if len(steps) == 1:
+        return steps[0]
+    runs = [functools.partial(differentiate, step, workload.trained) for step in steps]
+    times = medians(*runs, repeats=1)
+    return steps[times.index(min(times))]
 
 
 def measure_one(workload: Workload, step: Step, exact: Sequence[Tensor] | None) -> Row:
@@ -100,7 +127,8 @@ def measure_one(workload: Workload, step: Step, exact: Sequence[Tensor] | None) 
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     results = run()
-    mebibytes = (torch.cuda.max_memory_allocated() - before) / 2**20
+    gradients = sum(tensor.nbytes for tensor in workload.trained)
+    mebibytes = (torch.cuda.max_memory_allocated() - before - gradients) / 2**20
     error = None
     if exact is not None:
         error = max(float((a - b).norm() / b.norm()) for a, b in zip(results, exact, strict=True))
@@ -113,16 +141,19 @@ def measure(name: str, tokens: int, contenders: Sequence[str]) -> list[Row]:
     """A peer that cannot run gets a row saying why. A failure of lossd is raised."""
     torch.manual_seed(0)
     workload = WORKLOADS[name](tokens)
-    exact = exact_results(workload) if tokens <= LARGEST_CHECKED else None
+    exact = (
+        exact_results(workload)
+        if workload.products[0][0][..., 0].numel() <= LARGEST_CHECKED
+        else None
+    )
     rows = []
     for contender in contenders:
         row: Row = {"workload": name, "tokens": tokens, "contender": contender}
         gc.collect()
         torch.cuda.empty_cache()
         try:
-            step = step_of(workload, contender)
-            if step is not None:
-                rows.append(row | measure_one(workload, step, exact))
+            if steps := steps_of(workload, contender):
+                rows.append(row | measure_one(workload, fastest(workload, steps), exact))
         except Exception as error:
             if contender.startswith("lossd"):
                 raise

@@ -68,7 +68,7 @@ def steps(address: str) -> Iterator[Row]:
     """A step that trains the head, in process and over each transport."""
     for name in ("grpo", "logprobs"):
         workload = WORKLOADS[name](TOKENS)
-        step = functools.partial(differentiate, workload.fused["lossd"](), workload.trained)
+        step = functools.partial(differentiate, workload.fused["lossd"]()[0], workload.trained)
         local = nudged(workload.trained[1], step)
         for transport in TRANSPORTS if name == "logprobs" else TRANSPORTS[:1]:
             repeats = 9 if transport == "cuda_ipc" else 3

@@ -21,9 +21,10 @@ import small
 from measure import Row
 from workloads import WORKLOADS
 
-CONTENDERS = "lossd,lossd-lean,compile,eager,liger,trl,verl,cce"
-PACKAGES = ("torch", "liger-kernel", "trl", "verl", "cut-cross-entropy")
-PARTS = ("table", "scaling", "matrices", "short", "sampling", "offload", "shards", "cpu")
+CONTENDERS = "lossd,lossd-lean,compile,eager,liger,trl,unsloth,verl,cce"
+CURVE = ("512MiB", "1GiB", "1.5GiB", "3GiB", "4GiB", "5GiB")  # beside the default
+PACKAGES = ("torch", "liger-kernel", "trl", "unsloth-zoo", "verl", "cut-cross-entropy")
+PARTS = ("table", "curve", "matrices", "short", "sampling", "offload", "shards", "cpu")
 
 
 def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -45,15 +46,13 @@ def versions() -> dict[str, str]:
 
 def describe(row: Row) -> str:
     if "failure" in row:
-        return "{workload:9}{tokens:7} {contender:11}did not run: {failure}".format(**row)
+        return "{workload:12}{contender:14}did not run: {failure}".format(**row)
     if "contender" not in row:
         return "  ".join(
             f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in row.items()
         )
     error = "" if row["error"] is None else f"  error {row['error']:.1e}"
-    figures = (
-        "{workload:9}{tokens:7} {contender:11}{ms:8.1f} ms {0:6.2f}x floor {mebibytes:6.0f} MiB"
-    )
+    figures = "{workload:12}{contender:14}{ms:8.1f} ms {0:6.2f}x floor {mebibytes:6.0f} MiB"
     return figures.format(row["ms"] / row["floor_ms"], **row) + error
 
 
@@ -67,12 +66,9 @@ def main() -> None:
     parser.add_argument("--parts", type=names, default=",".join(PARTS), help="what to measure")
     parser.add_argument("--workloads", type=names, default=",".join(WORKLOADS), help="of the table")
     parser.add_argument("--contenders", type=names, default=CONTENDERS, help="who takes part")
-    parser.add_argument("--tokens", type=int, default=16_384, help="of the table")
+    parser.add_argument("--tokens", type=int, default=16_384, help="of the table and the curve")
     parser.add_argument(
-        "--scaling", type=names, default="2048,16384,65536", help="tokens in the chart"
-    )
-    parser.add_argument(
-        "--out", type=Path, default=Path("build/bench"), help="for results.json and scaling.png"
+        "--out", type=Path, default=Path("build/bench"), help="for results.json and curve.png"
     )
     options = parser.parse_args()
     for given, known in (
@@ -83,14 +79,14 @@ def main() -> None:
         if unknown := [name for name in given if name not in known]:
             parser.error(f"got {unknown[0]!r}, want one of {', '.join(known)}")
 
+    curve = [f"lossd@{size}" for size in CURVE]
+    curve += [name for name in options.contenders if name not in ("lossd-lean", "eager")]
     jobs: dict[str, list[tuple[Any, ...]]] = {
         "table": [
             (measure.measure, name, options.tokens, options.contenders)
             for name in options.workloads
         ],
-        "scaling": [
-            (measure.measure, "ce", int(tokens), options.contenders) for tokens in options.scaling
-        ],
+        "curve": [(measure.measure, name, options.tokens, curve) for name in ("logprobs", "ce")],
         "matrices": [(small.matrices,)],
         "short": [(small.short_calls,)],
         "sampling": [(sampling.sampling,)],
@@ -107,10 +103,10 @@ def main() -> None:
             print("\n".join(map(describe, rows)), flush=True)
             results.setdefault(part, []).extend(rows)
             (options.out / "results.json").write_text(json.dumps(results, indent=1))
-    if "scaling" in results:
+    if "curve" in results:
         import chart
 
-        chart.draw(results, options.out / "scaling.png")
+        chart.draw(results, options.out / "curve.png")
     print(f"Wrote {options.out}")
 
 

@@ -52,7 +52,7 @@ def by_flatness() -> Iterator[Row]:
     for lead in LEADS:
         x, w, ids = peaked_model(lead)
         workload = workloads.logprobs_of(x, w, ids)
-        exact = workload.fused["lossd"]()
+        exact = workload.fused["lossd"]()[0]
         row = measure.measure_one(
             workload, sampled(exact, "sampled"), measure.exact_results(workload)
         )
@@ -66,7 +66,7 @@ def by_flatness() -> Iterator[Row]:
 
 def flat_rows() -> Iterator[Row]:
     workload = workloads.logprobs(TOKENS)
-    exact = workload.fused["lossd"]()
+    exact = workload.fused["lossd"]()[0]
     with warnings.catch_warnings(action="ignore", category=lossd.LossdWarning):
         ms, exact_ms = measure.medians(passes(workload, sampled(exact)), passes(workload, exact))
     yield {"flat_rows_ms": ms, "exact_ms": exact_ms, "ratio": ms / exact_ms}
@@ -74,7 +74,7 @@ def flat_rows() -> Iterator[Row]:
 
 def over_grpc() -> Iterator[Row]:
     workload = workloads.logprobs_of(*peaked_model(LEADS[1]))
-    exact = workload.fused["lossd"]()
+    exact = workload.fused["lossd"]()[0]
     with server() as address, lossd.connect(address, transport="grpc") as client:
         for name, step in (("exact", exact), ("sampled", sampled(exact))):
             (ms,) = measure.medians(passes(workload, step), repeats=3)

@@ -17,7 +17,7 @@ TURNS = 10  # The first warms up.
 
 def grpo_step(vocab: int) -> Callable[[], object]:
     workload = workloads.grpo(TOKENS, vocab)
-    return functools.partial(differentiate, workload.fused["lossd"](), workload.trained)
+    return functools.partial(differentiate, workload.fused["lossd"]()[0], workload.trained)
 
 
 def compute_ms(client: lossd.Client, step: Callable[[], object]) -> float:

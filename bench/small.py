@@ -60,7 +60,7 @@ def matrices() -> list[Row]:
 def short_calls() -> list[Row]:
     """Cross-entropy on 64 tokens, then on a new number of tokens every call."""
     workload = ce(64)
-    run = functools.partial(differentiate, workload.fused["lossd"](), workload.trained)
+    run = functools.partial(differentiate, workload.fused["lossd"]()[0], workload.trained)
     ms, floor = medians(run, floor_of(workload), repeats=200)
     x, w = workload.products[0]
     ids = torch.randint(VOCAB, (len(x),)).cuda()

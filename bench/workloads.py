@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, logsigmoid
 
+from heads import HEADS, Wanted, find, unsloth_function
+
 Step = Callable[[], Tensor]
-Scorer = Callable[[Tensor, Tensor, Tensor], Tensor]  # hidden, weight, ids -> log-probabilities
 
 VOCAB = 128_256
+QWEN_VOCAB = 151_936
 LENGTH = 1024
 
 
@@ -27,9 +28,13 @@ class Workload:
     rows_with_gradient: int
     # The loss in plain PyTorch, given the function that forms fp32 logits.
     plain: Callable[[Callable[..., Tensor]], Tensor]
-    # Built on demand, as a peer may not be installed.
-    fused: dict[str, Callable[[], Step]]
+    # Built on demand, as a peer may not be installed. Several steps are settings of one peer, of
+    # which the fastest counts.
+    fused: dict[str, Callable[[], list[Step]]]
     lean_workspace: str = "512MiB"
+    autocast: bool = False  # to bf16
+    kernels: str = "best"  # lossd's
+    loss_scale: float = 1.0  # for fp16
 
 
 def randn(*shape: int, std: float = 1.0) -> Tensor:
@@ -70,17 +75,12 @@ def clipped_objective(logp: Tensor, old: Tensor, advantages: Tensor) -> Tensor:
     return torch.maximum(-advantages * ratio, -advantages * ratio.clamp(0.8, 1.2))
 
 
-def find(path: str) -> Any:
-    module, name = path.rsplit(".", 1)
-    return getattr(importlib.import_module(module), name)
-
-
 def classes(
     name: str, options: dict[str, Any], *inputs: Any, **named: Any
-) -> dict[str, Callable[[], Step]]:
+) -> dict[str, Callable[[], list[Step]]]:
     """lossd's class and Liger-Kernel's, which take the same arguments."""
 
-    def build(path: str) -> Step:
+    def build(path: str) -> list[Step]:
         loss = find(path)(**options)
 
         def step() -> Tensor:
@@ -88,81 +88,122 @@ def classes(
             first: Tensor = result[0] if isinstance(result, tuple) else result
             return first
 
-        return step
+        return [step]
 
-    home = "transformers" if "CrossEntropy" in name else "chunked_loss"
     return {
         "lossd": lambda: build(f"lossd.torch.{name}"),
-        "liger": lambda: build(f"liger_kernel.{home}.Liger{name}"),
+        "liger": lambda: build(f"liger_kernel.chunked_loss.Liger{name}"),
     }
 
 
-def scorers(loss: Callable[[Scorer], Tensor], entropy: bool) -> dict[str, Callable[[], Step]]:
-    """The fused heads that return log-probabilities and leave the loss to the trainer."""
-    extra = ("entropy",) if entropy else ()
+def by_heads(
+    x: Tensor, w: Tensor, ids: Tensor, wanted: Wanted, loss: Callable[[Tensor, Any], Tensor]
+) -> dict[str, Callable[[], list[Step]]]:
+    """`loss` takes the flat log-probabilities and entropy."""
 
-    def by_lossd() -> Scorer:
-        function = find("lossd.torch.logprobs")
-        return lambda x, w, ids: function(x, w, ids, outputs=("logp", *extra)).logp
+    def build(name: str) -> list[Step]:
+        head = HEADS[name](wanted)
+        return [lambda: loss(*head(x.flatten(0, -2), w, ids.flatten()))] if head else []
 
-    def by_trl() -> Scorer:
-        apply = find("trl.kernels.ChunkedLogProbFunction").apply
-        return lambda x, w, ids: apply(
-            x.flatten(0, -2), w, None, ids.flatten(), 1.0, 32768, None, 1.0, extra
-        )[0].view(ids.shape)
-
-    def by_verl() -> Scorer:
-        head = find("verl.utils.experimental.torch_functional.FusedLinearForPPO")()
-        return lambda x, w, ids: head(x, w, ids)[0]
-
-    def by_liger() -> Scorer:
-        apply = find("liger_kernel.ops.LigerFusedLinearScaledCrossEntropyFunction").apply
-        return lambda x, w, ids: -apply(x.flatten(0, -2), w, ids.flatten()).view(ids.shape)
-
-    def by_cce() -> Scorer:
-        function = find("cut_cross_entropy.linear_cross_entropy")
-        return lambda x, w, ids: -function(x, w, ids, reduction="none", filter_eps=None)
-
-    def build(make: Callable[[], Scorer]) -> Step:
-        return functools.partial(loss, make())
-
-    makers = {"lossd": by_lossd, "trl": by_trl, "verl": by_verl, "liger": by_liger, "cce": by_cce}
-    return {name: functools.partial(build, make) for name, make in makers.items()}
+    return {name: functools.partial(build, name) for name in HEADS}
 
 
 def score(tokens: int) -> Workload:
     """Log-probabilities without gradients, as for a reference model."""
     x, w, ids = (tensor.detach() for tensor in model(tokens, 4096))
-    fused = scorers(lambda scorer: scorer(x, w, ids).mean(), entropy=False)
+    fused = by_heads(x, w, ids, Wanted(), lambda logp, _: logp.mean())
     return Workload([], [(x, w)], 0, lambda logits: pick(logits(x, w), ids).mean(), fused)
 
 
-def logprobs(tokens: int) -> Workload:
-    return logprobs_of(*model(tokens, 4096))
+def logprobs(tokens: int, width: int = 4096, vocab: int = VOCAB) -> Workload:
+    return logprobs_of(*model(tokens, width, vocab))
 
 
-def logprobs_of(x: Tensor, w: Tensor, ids: Tensor) -> Workload:
+def logprobs_of(x: Tensor, w: Tensor, ids: Tensor, bonus: float = 0.0) -> Workload:
     """Log-probabilities and entropy, then the trainer's own clipped objective."""
-    old, advantages = behaviour_logps(x, w, ids), randn(len(x), 1).float()
-    entropies: list[Tensor] = []
+    old = behaviour_logps(x, w.to(x.dtype), ids).flatten()
+    advantages = randn(len(x), 1).float().expand(ids.shape).flatten()
+
+    def loss(logp: Tensor, entropy: Tensor) -> Tensor:
+        objective = clipped_objective(logp, old, advantages).mean()
+        return objective - bonus * entropy.mean() if bonus else objective
+
+    logged: list[Tensor] = []
+
+    def plain(logits: Callable[..., Tensor]) -> Tensor:
+        z = logits(x, w).flatten(0, -2)
+        entropy = z.logsumexp(-1) - (z.softmax(-1) * z).sum(-1)
+        logged[:] = [entropy.detach()]
+        return loss(pick(z, ids.flatten()), entropy)
+
+    fused = by_heads(x, w, ids, Wanted("trained" if bonus else "logged"), loss)
+    trained = [tensor for tensor in (x, w) if tensor.requires_grad]
+    return Workload(trained, [(x, w)], ids.numel(), plain, fused)
+
+
+def in_types(tokens: int, hidden: torch.dtype, weight: torch.dtype) -> Workload:
+    """The hidden states hold bf16 values, as those of a bf16 model do."""
+    x, w, ids = model(tokens, 4096, QWEN_VOCAB)
+    x, w = x.detach().to(hidden), w.detach().to(weight)
+    if weight == torch.float32:
+        w *= 1 + 1e-3 * torch.randn_like(w)
+    workload = logprobs_of(x.requires_grad_(), w.requires_grad_(), ids)
+    scale = 4096.0 if hidden == torch.float16 else 1.0
+    return dataclasses.replace(workload, autocast=hidden != weight, loss_scale=scale)
+
+
+def lora(tokens: int) -> Workload:
+    """A frozen head."""
+    x, w, ids = model(tokens, 4096, QWEN_VOCAB)
+    return logprobs_of(x, w.detach(), ids)
+
+
+def ce(tokens: int, width: int = 4096, vocab: int = VOCAB, cap: float | None = None) -> Workload:
+    x, w, ids = model(tokens, width, vocab)
+    x, ids = x.detach().flatten(0, 1).requires_grad_(), ids.flatten()
 
     def plain(logits: Callable[..., Tensor]) -> Tensor:
         z = logits(x, w)
-        entropies[:] = [(z.logsumexp(-1) - (z.softmax(-1) * z).sum(-1)).detach()]
-        return clipped_objective(pick(z, ids), old, advantages).mean()
+        return -pick(cap * torch.tanh(z / cap) if cap else z, ids).mean()
 
-    fused = scorers(
-        lambda scorer: clipped_objective(scorer(x, w, ids), old, advantages).mean(), True
-    )
-    return Workload([x, w], [(x, w)], ids.numel(), plain, fused)
+    def by_lossd() -> list[Step]:
+        loss = find("lossd.torch.FusedLinearCrossEntropyLoss")(softcap=cap)
+        return [lambda: loss(w, x, ids)]
+
+    def by_liger() -> list[Step]:
+        loss = find("liger_kernel.transformers.functional.liger_fused_linear_cross_entropy")
+        return [
+            functools.partial(loss, x, w, ids, softcap=cap, chunk_mem_const=c) for c in (2, 4, 8)
+        ]
+
+    def by_unsloth() -> list[Step]:
+        loss = unsloth_function("fused_linear_cross_entropy")
+        return [lambda: loss(x, w, None, ids, divisor=len(x), logit_softcapping=cap or 0.0)]
+
+    fused = by_heads(x, w, ids, Wanted(softcap=cap), lambda logp, _: -logp.mean())
+    fused |= {"lossd": by_lossd, "liger": by_liger, "unsloth": by_unsloth}
+    return Workload([x, w], [(x, w)], len(x), plain, fused)
 
 
-def ce(tokens: int) -> Workload:
-    x, w, ids = model(tokens, 4096)
-    x, ids = x.detach().flatten(0, 1).requires_grad_(), ids.flatten()
-    fused = scorers(lambda scorer: -scorer(x, w, ids).mean(), entropy=False)
-    fused |= classes("FusedLinearCrossEntropyLoss", {}, w, x, ids)
-    return Workload([x, w], [(x, w)], len(x), lambda logits: -pick(logits(x, w), ids).mean(), fused)
+def divergence(tokens: int) -> Workload:
+    """Each token's reverse KL, averaged. The student has width 2,048 and the teacher 4,096."""
+    x, w, _ = model(tokens, 2048, QWEN_VOCAB)
+    x = x.detach().flatten(0, 1).requires_grad_()
+    teacher = randn(len(x), 4096), randn(len(w), 4096, std=3 / 64)
+
+    def plain(logits: Callable[..., Tensor]) -> Tensor:
+        log_q = logits(x, w).log_softmax(-1)
+        return (log_q.exp() * (log_q - logits(*teacher).log_softmax(-1))).sum(-1).mean()
+
+    def by_lossd() -> list[Step]:
+        function = find("lossd.torch.divergence")
+        return [lambda: function(x, w, *teacher, beta=1.0).divergence.mean()]
+
+    def by_trl() -> list[Step]:
+        apply = find("trl.kernels.chunked_divergence.ChunkedDivergenceFunction").apply
+        return [lambda: apply(x, w, None, *teacher, None, 1.0, 1.0)[0].mean()]
+
+    return Workload([x, w], [(x, w), teacher], len(x), plain, {"lossd": by_lossd, "trl": by_trl})
 
 
 def grpo(tokens: int, vocab: int = VOCAB) -> Workload:
@@ -250,4 +291,25 @@ def distil(tokens: int) -> Workload:
     return Workload([x, w], [(x, w), teacher], len(x), plain, fused, "1.5GiB")
 
 
-WORKLOADS = {make.__name__: make for make in (score, logprobs, ce, grpo, rollout, dpo, kto, distil)}
+# Each takes the table's number of tokens, of which some have a multiple or a part.
+WORKLOADS: dict[str, Callable[[int], Workload]] = {
+    "score": score,
+    "logprobs": logprobs,
+    "bonus": lambda tokens: logprobs_of(*model(tokens, 4096), bonus=0.1),
+    "long": lambda tokens: logprobs(3 * tokens, vocab=QWEN_VOCAB),
+    "lora": lambda tokens: lora(2 * tokens),
+    "micro": lambda tokens: logprobs(tokens // 8, vocab=QWEN_VOCAB),
+    "narrow": lambda tokens: logprobs(tokens // 2, 1024, QWEN_VOCAB),
+    "master": lambda tokens: in_types(tokens // 2, torch.bfloat16, torch.float32),
+    "fp16": lambda tokens: in_types(tokens // 2, torch.float16, torch.float16),
+    "fp32": lambda tokens: in_types(tokens // 4, torch.float32, torch.float32),
+    "blas": lambda tokens: dataclasses.replace(logprobs(tokens), kernels="blas"),
+    "blas-narrow": lambda tokens: dataclasses.replace(
+        logprobs(tokens // 2, 1024, QWEN_VOCAB), kernels="blas"
+    ),
+    "ce": ce,
+    "long-ce": lambda tokens: ce(3 * tokens, vocab=QWEN_VOCAB),
+    "gemma": lambda tokens: ce(tokens // 2, 2304, 256_000, 30.0),
+    "divergence": divergence,
+    **{make.__name__: make for make in (grpo, rollout, dpo, kto, distil)},
+}
