@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "kernels/arrays.h"
+#include "kernels/rows/combine.h"
 
 namespace lossd {
 
@@ -30,7 +31,7 @@ class CastMatrix {
       cast_first_ = sliced() ? first : 0;
       cast_ = {};  // before the next is taken, so that there are never two
       cast_ = Scratch(backend_, dtype, sliced() ? count : rows, cols);
-      CopyRows(backend_, cast_, stored.Rows(cast_first_, cast_.rows));
+      backend_.Run(CombineRows{cast_.rows, cast_, nullptr, {stored.Rows(cast_first_, cast_.rows)}});
     }
     return cast_.Rows(first - cast_first_, count);
   }

@@ -88,9 +88,7 @@ class Grpo : public Loss {
     unless(type == Options::VESPO,
            {"vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg"});
     WarnUnread(options, unread, "loss_type is '" + name + "'", warnings);
-    if (options.beta() == 0) {
-      WarnUnread(options, {"use_bias_correction_kl"}, "beta is 0", warnings);
-    } else if (!options.use_ref_model()) {
+    if (options.beta() != 0 && !options.use_ref_model()) {
       WarnUnread(options, {"beta", "use_bias_correction_kl"}, "use_ref_model is false", warnings);
     }
   }
@@ -184,7 +182,8 @@ class Grpo : public Loss {
     if (!options_.use_ref_model()) {
       inputs.Skip({logps, "ref_input", "ref_weight", "ref_bias"}, "use_ref_model is false");
     } else if (options_.beta() == 0) {
-      inputs.Skip({logps, "ref_input", "ref_weight", "ref_bias"}, "beta is 0");
+      // No warning: the term is there, with a weight of 0, and beta may be on a schedule.
+      inputs.Skip({logps, "ref_input", "ref_weight", "ref_bias"}, "");
     } else if (inputs.Has(logps)) {
       reference_ = inputs.Spread(logps, task_.shape, {task_.shape});
       inputs.SkipOther(logps + " is given");

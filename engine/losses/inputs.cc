@@ -182,7 +182,7 @@ void Inputs::Skip(const std::vector<std::string>& names, const std::string& reas
   std::copy_if(names.begin(), names.end(), std::back_inserter(present),
                [this](const std::string& name) { return Has(name); });
   skipped_.insert(names.begin(), names.end());
-  if (!present.empty()) {
+  if (!present.empty() && !reason.empty()) {
     Warn(fmt::format("{}: unread, because {}", fmt::join(present, ", "), reason));
   }
 }

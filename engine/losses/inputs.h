@@ -67,7 +67,7 @@ class Inputs {
   // Sets Task::logit_sums. Packed hidden states must then come with their sequences' sums.
   void ReadSequenceSums(Task& task);
 
-  // Marks inputs as known but unread, with a warning if any is present.
+  // Marks inputs as known but unread, with a warning if any is present and there is a `reason`.
   void Skip(const std::vector<std::string>& names, const std::string& reason);
   // Likewise for the inputs of Roles::other.
   void SkipOther(const std::string& reason);

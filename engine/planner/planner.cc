@@ -316,12 +316,9 @@ Tiling PlanStep(const Problem& p, int64_t workspace, const Execution& limits) {
     if (tiling && (!best || Waste(p, *tiling) < Waste(p, *best))) best = tiling;
   };
   consider(Execution::KEEP, FitKeep);
-  // It also skips the rows whose gradient turns out to be zero, so it is not worth trying to beat.
-  if (best &&
-      (forced ||
-       Waste(p, *best) < 0.2 + p.costs.gemms * PassWaste(p, std::min(p.rows, p.costs.best_rows)) +
-                             PassWaste(p, p.rows)))
-    return *best;
+  // Unless its blocks are much thinner than they could be, no other plan can beat it.
+  const auto at_best = [&] { return Waste(p, *FitKeep(p, INT64_MAX / 4, forced, limits)); };
+  if (best && (forced || Waste(p, *best) < at_best() + 0.2)) return *best;
   consider(Execution::FROZEN_HEAD, FitFrozenHead);
   if (p.reduced) consider(Execution::ROW_CHUNKS, FitRowChunks);
   consider(Execution::KEEP_PART, FitKeepPart);

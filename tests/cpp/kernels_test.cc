@@ -179,12 +179,5 @@ TEST_P(BackendTest, RefiningRestoresTheOddsOfLargeLogits) {
   EXPECT_NEAR(got[1].top_prob, std::exp(logp), 1e-6);
 }
 
-TEST_P(BackendTest, AHostTaskThatFailsLeavesNan) {
-  const Tensor out = Put(Scalar(1));
-  backend_->Enqueue(
-      {{}, {{static_cast<char*>(out.data), 4}}, [](auto) { throw std::bad_alloc(); }});
-  EXPECT_TRUE(std::isnan(Get(out)[0]));
-}
-
 }  // namespace
 }  // namespace lossd

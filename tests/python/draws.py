@@ -133,7 +133,6 @@ class Draw:
             "temperature": self.one_of(1.0, 0.8),
             "use_bias_correction_kl": self.coin(),
         }
-        options["use_bias_correction_kl"] &= options["beta"] != 0
         options |= {
             "cispo": {"epsilon_high": 1.1},
             "sapo": {"sapo_temperature_pos": 0.7, "sapo_temperature_neg": 1.6},
@@ -184,10 +183,9 @@ class Draw:
         }
         if kind not in ("dapo", "cispo", "vespo"):
             inputs["num_items_in_batch"] = None
-        kl_inputs = self.one_of(
+        inputs |= self.one_of(
             {"ref_per_token_logps": logp + self.normal(*self.grid, scale=0.4)}, self.near(policy)
         )
-        inputs |= kl_inputs if options["beta"] != 0 else {}
         return self.case("FusedLinearGRPOLoss", options, inputs)
 
     def preference(self, name, options, **more):

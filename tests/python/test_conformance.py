@@ -36,8 +36,8 @@ CASES = {path.stem: load(path) for path in FILES}
 RUNS = [
     (name, plan) for name, (case, _, _) in CASES.items() for plan in PLANS if applies(case, plan)
 ]
-# The one case that warns, as it should.
-pytestmark = pytest.mark.filterwarnings("ignore:.*padded with zeros")
+# Two cases warn, as they should.
+pytestmark = pytest.mark.filterwarnings("ignore:.*(padded with zeros|num_items_in_batch. unread)")
 
 
 def compare(run, outputs, gradients, dtype):

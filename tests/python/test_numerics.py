@@ -35,7 +35,7 @@ def positions(case):
 def test_everything_masked_gives_finite_results_and_zero_gradients(name, device, route):
     case = draw(name, 1)
     case = with_mask(case, torch.zeros(positions(case), dtype=torch.bool))
-    if "num_items_in_batch" in case.inputs:
+    if case.options.get("loss_type") in ("dapo", "cispo", "vespo"):
         case = case.changed(num_items_in_batch=0)
     run = case.to(device, torch.bfloat16).check()
     assert all(output.isfinite().all() for output in run.outputs)
