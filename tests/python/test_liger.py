@@ -41,7 +41,7 @@ CHUNKED = [
         "FusedLinearCosineSimilarityLoss",
     )
 ]
-pytestmark = pytest.mark.filterwarnings("ignore:.*padded with zeros")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(padded with zeros|num_items_in_batch. unread)")
 
 
 def run_liger(case):

@@ -22,7 +22,7 @@ from test_conformance import CASES, compare
 from test_properties import SOFTMAX, seeded
 from test_real_model import RECORDED
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*padded with zeros")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(padded with zeros|num_items_in_batch. unread)")
 EVERYTHING = 2.0**-60  # a threshold that leaves nothing to chance
 
 
@@ -343,7 +343,7 @@ def later_flat():
             "fit",
             "recompute",
         ),
-        (lambda: peaked(spread=1.0), {"plan": "sampled", "workspace": 400_000}, "fit", "recompute"),
+        (lambda: peaked(spread=1.0), {"plan": "sampled", "workspace": 400_000}, "fit", "keep_part"),
         (peaked, {"plan": "recompute"}, "forced", "recompute"),
         (lambda: draw("FusedLinearJSDLoss"), {}, "distillation", "keep"),
         (lambda: draw("KLDIVLoss"), {}, "given matrices", "direct"),

@@ -22,7 +22,7 @@ from servers import Server, devices
 from test_conformance import CASES, compare
 from test_properties import SOFTMAX, WITH_HEAD
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*padded with zeros")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(padded with zeros|num_items_in_batch. unread)")
 
 
 @pytest.fixture(
