@@ -46,6 +46,7 @@ class ComputeHandler {
     EngineResult result;
     EngineGradients gradients;
     RunForward(call_, *open, /*streamed=*/false, nullptr, result).Wait();
+    result.scores->RethrowFailure();
     call_.EndStage(&CallRecord::compute_seconds);
     if (open->step) {
       const TensorMap flowing =

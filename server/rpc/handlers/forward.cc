@@ -69,6 +69,7 @@ class ForwardHandler {
     } else {
       running->Wait();
     }
+    result.scores->RethrowFailure();
     call_.EndStage(&CallRecord::compute_seconds);
   }
 
