@@ -21,6 +21,16 @@
 
 namespace lossd {
 
+// A product that the compiler may not fuse with an addition. It would do so in some copies of an
+// unrolled loop and not in others, and a row's bits would then depend on its place in a tile.
+LOSSD_HD float UnfusedProduct(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return __fmul_rn(a, b);
+#else
+  return a * b;
+#endif
+}
+
 // e^x with a relative error of about 2^-22 * (1 + |x|). The GPU flushes subnormal results to 0.
 LOSSD_HD float FastExp(float x) {
 #ifdef __CUDA_ARCH__

@@ -25,8 +25,10 @@ struct DeviceProfile {
   int64_t blas_rows;
   int64_t fused_rows;
 
-  // The limits on a chunk that is sampled: more rows score no faster.
-  int64_t sampled_rows;
+  // A chunk of more rows than this is scored hardly any faster.
+  int64_t ample_rows;
+
+  // The limit on a chunk that is sampled.
   int64_t sampled_bytes;
   // How many dense entries cost as much as one gathered entry, in fp32 and in a 16-bit type.
   double gather_cost_fp32;

@@ -51,10 +51,10 @@ struct Transform {
   LOSSD_HD void Apply(float (&z)[N]) const {
     if (capped()) {
       LOSSD_UNROLL
-      for (int i = 0; i < N; ++i) z[i] = cap * tanhf(z[i] * inner);
+      for (int i = 0; i < N; ++i) z[i] = UnfusedProduct(cap, tanhf(z[i] * inner));
     } else if (inner != 1) {
       LOSSD_UNROLL
-      for (int i = 0; i < N; ++i) z[i] *= inner;
+      for (int i = 0; i < N; ++i) z[i] = UnfusedProduct(z[i], inner);
     }
   }
 };
@@ -75,7 +75,7 @@ struct alignas(16) Partial {
     const float gap = max - new_max;
     const float factor = FastExp(gap);
     moment = factor * moment + factor * gap * sum;
-    sum *= factor;
+    sum = UnfusedProduct(sum, factor);
     square *= factor * factor;
     max = new_max;
   }

@@ -188,7 +188,7 @@ std::optional<Tiling> FitKeepPart(const Problem& p, int64_t workspace, bool forc
   const int64_t slice_row = PaddedStride(p.width) * p.weight_element_bytes;
   // Scoring needs the room that the sums take later.
   const int64_t least_rows =
-      Capped(std::min({p.rows, p.costs.best_rows / 2, 4 * WaveRows(p)}), limits.max_rows());
+      Capped(std::min({p.rows, p.costs.best_rows / 4, p.device.ample_rows}), limits.max_rows());
   const int64_t forward = workspace + p.gradient_bytes;
   const int64_t most = (forward - std::max(sums, least_rows * p.costs.score_per_row)) / column;
   if (sums > workspace || room <= 0 || most <= 0) return {};
@@ -253,8 +253,8 @@ std::optional<Tiling> FitFrozenHead(const Problem& p, int64_t workspace, bool fo
   // Whole waves fill the device best. If the last chunks cannot have one, the earlier ones still
   // can.
   const int64_t wave = WaveRows(p);
-  const int64_t most = Capped(
-      std::min(tiling.ahead_rows, std::max(4 * wave, p.device.sampled_rows)), limits.max_rows());
+  const int64_t most = Capped(std::min(tiling.ahead_rows, std::max(4 * wave, p.device.ample_rows)),
+                              limits.max_rows());
   const int64_t fit = std::min((room - tiling.held_bytes) / per_row, most);
   const int64_t unit = fit == most            ? 1
                        : fit >= wave          ? wave
@@ -289,7 +289,7 @@ std::optional<SampleTiling> PlanSample(const Problem& p, double threshold, int64
   const int64_t per_row = KeptPerRow(p) + slots * sizeof(Pick) + p.costs.score_per_row;
   // The chunk is gone before the gradients exist, so it may use their room.
   const int64_t room = std::min(workspace / 2, p.device.sampled_bytes) + p.gradient_bytes;
-  const int64_t most = Capped(std::min(room / per_row, p.device.sampled_rows), limits.max_rows());
+  const int64_t most = Capped(std::min(room / per_row, p.device.ample_rows), limits.max_rows());
   if (most == 0) return {};
   const int64_t first = std::min(
       {p.rows, most,

@@ -79,7 +79,8 @@ struct ScoreLogits {
   int64_t rows() const { return products.rows; }
   int64_t width() const { return products.cols; }
   static int reductions() { return 1; }
-  int64_t reread_bytes() const { return kept ? 4 * width() : 0; }
+  // A small part is read again from memory, which costs less than sharing a row between blocks.
+  int64_t reread_bytes() const { return 2 * kept.cols() > width() ? 4 * width() : 0; }
 
   template <class Team>
   LOSSD_HD void operator()(Team& team, int64_t row) const {

@@ -140,8 +140,9 @@ def test_scoring_between_the_passes_evicts_nothing(device):
     assert trace.forward[0].plan == trace.backward[0].plan == "keep_part"
 
 
+@pytest.mark.parametrize("softcap", [None, 30.0, 500.0])
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_a_log_probability_has_the_same_bits_however_it_is_batched(dtype, hopper):
+def test_a_log_probability_has_the_same_bits_however_it_is_batched(dtype, softcap, hopper):
     source = Draw(0, Sizes(1, 1500, 512, 70_001))
     x, w = (
         tensor.to(hopper, DTYPES[dtype])
@@ -154,7 +155,7 @@ def test_a_log_probability_has_the_same_bits_however_it_is_batched(dtype, hopper
         weight = w if head is None else head.detach().requires_grad_()
         with lossd.torch.execution(**limits) as trace:
             out = lossd.torch.logprobs(
-                x[rows].requires_grad_(hidden), weight, ids[rows], temperature=0.7
+                x[rows].requires_grad_(hidden), weight, ids[rows], temperature=0.7, softcap=softcap
             )
         assert trace.forward[0].kernels == "hopper"
         return out.logp.detach()

@@ -64,7 +64,24 @@ struct Fragment {
       }
       WithColumns(bias, [&](int i, float value) { values[i] += value; });
     }
-    options.transform.Apply(values);
+    const Transform& transform = options.transform;
+    if (transform.capped() && transform.cap <= kLargestQuickCap) return QuickCap(transform);
+    transform.Apply(values);
+  }
+
+  // tanh x = 1 - 2 / (1 + e^2x), in a third of tanhf's instructions. The error is absolute, about
+  // 2e-7 of the cap, which for the usual caps is well below that of the tensor cores' sums.
+  static constexpr float kLargestQuickCap = 64;
+  __device__ __forceinline__ void QuickCap(const Transform& transform) {
+    const float exponent = transform.inner * (2 * 1.4426950408889634f);
+#pragma unroll
+    for (float& value : values) {
+      float power;
+      float inverse;
+      asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(value * exponent));
+      asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1 + power));
+      value = fmaf(-2 * transform.cap, inverse, transform.cap);
+    }
   }
 
   __device__ __forceinline__ void FillTail(int cols, float value) {

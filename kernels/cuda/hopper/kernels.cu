@@ -12,7 +12,7 @@ namespace lossd::cuda::hopper {
 namespace {
 
 // At most this many partial sums per row; more runs balance a short batch better.
-constexpr int kMaxRuns = 256;
+constexpr int kMaxRuns = 200;
 // Hidden states that L2 can hold beside the weight tiles streaming through it. At twice
 // this, an H100 reads twice as much from memory.
 constexpr int64_t kResidentBytes = 16 << 20;
