@@ -20,7 +20,10 @@ Array = NDArray[Any]
 
 TOKENS, HIDDEN, VOCAB = 64, 256, 8192  # The weight has 8 MiB, twice gRPC's default message limit.
 CHUNK_BYTES = 1 << 20
-DTYPES = {tensor_pb2.FLOAT32: np.dtype("<f4"), tensor_pb2.INT64: np.dtype("<i8")}
+DTYPES: dict[int, np.dtype[Any]] = {
+    tensor_pb2.FLOAT32: np.dtype("<f4"),
+    tensor_pb2.INT64: np.dtype("<i8"),
+}
 
 
 def described(array: Array, **where: Any) -> dict[str, Any]:
