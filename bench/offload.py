@@ -26,9 +26,9 @@ TRANSPORTS = ("cuda_ipc", "shm", "grpc")
 
 
 @contextlib.contextmanager
-def server(*more: str) -> Iterator[str]:
+def server(*more: str, device: str = "cuda") -> Iterator[str]:
     with tempfile.NamedTemporaryFile() as log:
-        flags = ("--device=cuda", "--listen=127.0.0.1:0", "--metrics-listen=off")
+        flags = (f"--device={device}", "--listen=127.0.0.1:0", "--metrics-listen=off")
         process = subprocess.Popen([PROGRAM, "serve", *flags, *more], stderr=log)
         try:
             while not (found := re.search(r"listening on (\S+)\n", Path(log.name).read_text())):

@@ -45,6 +45,13 @@ std::vector<std::string> OnOtherReplicas(Session& session, const std::string& ow
   return away;
 }
 
+void CheckParts(const Tensor& weight, const NamedHead& named, Backend& backend) {
+  CheckNamedHead(weight, named);
+  if (weight.head) Refuse("weight: got head '{}', want a tensor", weight.head->name);
+  OnBackend({{"weight", weight}}, "weight", backend);
+  if (named.bias) OnBackend({{"bias", *named.bias}}, "bias", backend);
+}
+
 Result ForwardOn(std::shared_ptr<Session> session, const Request& request, const Context& context) {
   auto step = std::make_shared<RemoteStep>(std::move(session));
   Result result = step->Forward(request, context);
@@ -59,7 +66,23 @@ RemoteHead::RemoteHead(v1::Head found)
       info(std::move(found)) {
   const auto bias = info.has_bias() ? std::optional(Tensor{dtype, {rows()}}) : std::nullopt;
   head = std::make_shared<NamedHead>(
-      NamedHead{info.name(), info.id(), bias, info.logit_scale(), info.softcap()});
+      NamedHead{info.name(), "", bias, info.logit_scale(), info.softcap()});
+}
+
+RemoteHead RemoteHead::Pinned() const {
+  NamedHead named = *head;
+  named.id = info.id();
+  RemoteHead pinned = *this;
+  pinned.head = std::make_shared<NamedHead>(std::move(named));
+  return pinned;
+}
+
+bool RemoteHead::Holds(const Tensor& weight, const std::optional<Tensor>& bias,
+                       const Context& context) const {
+  const std::unique_ptr<Backend> backend = OpenBackend(context.placement);
+  const NamedHead named{info.name(), "", bias, info.logit_scale(), info.softcap()};
+  CheckParts(weight, named, *backend);
+  return NamedHeadId(*backend, weight, named) == info.id();
 }
 
 Client::Client(const std::string& address, const ClientOptions& options, const Context& context)
@@ -79,11 +102,8 @@ RemoteHead Client::PutHead(const std::string& name, const HeadParts& parts,
   RefuseIfForked();
   const std::unique_ptr<Backend> backend = OpenBackend(context.placement);
   if (parts.softcap) RequirePositive("softcap", *parts.softcap);
-  CheckNamedHead(parts.weight,
-                 {name, "", parts.bias, parts.logit_scale, parts.softcap.value_or(0)});
-  if (parts.weight.head) Refuse("weight: got head '{}', want a tensor", parts.weight.head->name);
-  OnBackend({{"weight", parts.weight}}, "weight", *backend);
-  if (parts.bias) OnBackend({{"bias", *parts.bias}}, "bias", *backend);
+  CheckParts(parts.weight, {name, "", parts.bias, parts.logit_scale, parts.softcap.value_or(0)},
+             *backend);
   const Deadline deadline = session_->DeadlineFor(context);
   v1::Head info;
   std::string own;
@@ -92,6 +112,7 @@ RemoteHead Client::PutHead(const std::string& name, const HeadParts& parts,
     own = connection->address();
   });
   session_->replicas().NoteHead(own, name, info.id());
+  session_->ExchangeNamedId(name, info.id());
   RemoteHead head(info);
   head.missed = OnOtherReplicas(*session_, own, context, [&](Client& other) {
     // Every rank of a job may be putting the same head.
@@ -117,12 +138,17 @@ std::vector<RemoteHead> Client::ListHeads(const Context& context) {
 RemoteHead Client::FindHead(const std::string& name, const Context& context) {
   std::string known;
   for (const RemoteHead& head : ListHeads(context)) {
-    if (head.info.name() == name) return head;
+    if (head.info.name() == name) {
+      session_->ExchangeNamedId(name, head.info.id());
+      return head;
+    }
     known += (known.empty() ? "" : ", ") + head.info.name();
   }
   Fail(Code::kNotFound, "name: got '{}', want one of the server's heads: {}", name,
        known.empty() ? "it has none" : known);
 }
+
+std::string Client::LastSeenId(const std::string& name) const { return session_->NamedId(name); }
 
 void Client::DropHead(const std::string& name, const Context& context) {
   v1::DropHeadRequest request;

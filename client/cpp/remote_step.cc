@@ -12,6 +12,24 @@
 #include "wire/heads.h"
 
 namespace lossd {
+namespace {
+
+bool IsPinned(const Tensor& tensor) { return tensor.head && !tensor.head->id.empty(); }
+
+// Throws the server's refusal of a pinned head in the caller's terms. The server cannot tell a
+// pinned handle from a step that is being repeated.
+void ExplainPinned(const Error& error, const Request& request) {
+  if (error.code() != Code::kFailedPrecondition) return;
+  for (const auto& [input, tensor] : request.inputs) {
+    if (!IsPinned(tensor) || !error.about(input)) continue;
+    Fail(error.code(),
+         "{}: head '{}' has been replaced, and the version that this handle is pinned to is gone; "
+         "put that version again, or get a new handle",
+         input, tensor.head->name);
+  }
+}
+
+}  // namespace
 
 // A request in the form in which it is sent.
 struct RemoteStep::Prepared {
@@ -123,6 +141,8 @@ Result RemoteStep::Send(const std::shared_ptr<Connection>& connection, const Pre
       message.set_dtype(static_cast<v1::DType>(tensor.dtype));
       if (heads_.contains(name)) {
         message.set_head(heads_.at(name));
+      } else if (IsPinned(tensor)) {
+        message.set_head(tensor.head->id);
       } else if (const auto seen =
                      session_->replicas().SeenElsewhere(connection->address(), tensor.head->name)) {
         message.set_head(seen->id);
@@ -162,7 +182,7 @@ Result RemoteStep::Send(const std::shared_ptr<Connection>& connection, const Pre
 void RemoteStep::RequireSameHeads(const Connection& connection, const Request& request,
                                   const Deadline& deadline) const {
   for (const auto& [input, tensor] : request.inputs) {
-    if (!tensor.head) continue;
+    if (!tensor.head || IsPinned(tensor)) continue;
     const std::string& name = tensor.head->name;
     const auto seen = session_->replicas().SeenElsewhere(connection.address(), name);
     if (!seen) continue;
@@ -185,7 +205,12 @@ Result RemoteStep::Forward(const Request& request, const Context& context) {
   Result result;
   session_->WithRetries(deadline, [&](const auto& connection) {
     RequireSameHeads(*connection, prepared.request, deadline);
-    result = Send(connection, prepared, *backend, deadline);
+    try {
+      result = Send(connection, prepared, *backend, deadline);
+    } catch (const Error& error) {
+      ExplainPinned(error, prepared.request);
+      throw;
+    }
     for (const auto& [name, tensor] : prepared.request.inputs) {
       if (!tensor.head) continue;
       session_->replicas().NoteHead(connection->address(), tensor.head->name, HeadOf(name));
@@ -200,6 +225,12 @@ Result RemoteStep::Forward(const Request& request, const Context& context) {
     if (sent == prepared.request.inputs.end()) continue;
     if (tensor.head) {
       request_.inputs[name] = tensor;
+      const std::string before = session_->ExchangeNamedId(tensor.head->name, HeadOf(name));
+      if (!IsPinned(tensor) && !before.empty() && before != HeadOf(name)) {
+        result.warnings.push_back(
+            fmt::format("{}: head '{}' has been replaced, and this call read the new content", name,
+                        tensor.head->name));
+      }
     } else {
       needs_.push_back(name);
     }

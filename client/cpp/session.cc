@@ -139,4 +139,14 @@ std::string Session::ExchangeWeightId(const void* address, const std::string& id
   return std::exchange(last_ids_[address], id);
 }
 
+std::string Session::ExchangeNamedId(const std::string& name, const std::string& id) {
+  const MutexLock lock(mutex_);
+  return std::exchange(named_ids_[name], id);
+}
+
+std::string Session::NamedId(const std::string& name) const {
+  const MutexLock lock(mutex_);
+  return named_ids_.contains(name) ? named_ids_.at(name) : "";
+}
+
 }  // namespace lossd

@@ -33,6 +33,9 @@ class Session {
 
   // Notes that a trained weight at `address` now has `id`, and returns the id it had before.
   std::string ExchangeWeightId(const void* address, const std::string& id);
+  // The same for the content of a named head. A name that has not been seen has the id "".
+  std::string ExchangeNamedId(const std::string& name, const std::string& id);
+  std::string NamedId(const std::string& name) const;
 
   std::atomic<int64_t> sent = 0;
   std::atomic<int64_t> received = 0;
@@ -49,6 +52,7 @@ class Session {
   mutable Mutex mutex_;
   std::shared_ptr<Connection> connection_ ABSL_GUARDED_BY(mutex_);
   std::map<const void*, std::string> last_ids_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, std::string> named_ids_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace lossd

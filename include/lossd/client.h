@@ -24,10 +24,20 @@ struct HeadParts {
 };
 
 // Stands for a named head wherever a weight goes, and brings its bias, scale and softcap. Each
-// Forward reads the name's latest version. Change `dtype` to have the server convert the weight.
+// Forward reads the name's latest version, and has a warning in its Result if that is not what the
+// client last put, found or read. Change `dtype` to have the server convert the weight.
 struct RemoteHead : Tensor {
   explicit RemoteHead(v1::Head found);
-  v1::Head info;
+
+  // A handle to the content that `info` describes, which it names in `head->id`. Once the name has
+  // other content, Forward throws kFailedPrecondition.
+  RemoteHead Pinned() const;
+  // Whether these are the weight and the bias that `info` describes, in type and in every byte.
+  // They are hashed on the context's device, and nothing is sent.
+  bool Holds(const Tensor& weight, const std::optional<Tensor>& bias,
+             const Context& context = {}) const;
+
+  v1::Head info;                    // as when the handle was made
   std::vector<std::string> missed;  // from PutHead: the replicas that could not be reached
 };
 
@@ -55,6 +65,8 @@ class Client : public Executor {
   RemoteHead FindHead(const std::string& name, const Context& context = {});
   void DropHead(const std::string& name, const Context& context = {});
   std::vector<RemoteHead> ListHeads(const Context& context = {});
+  // The id of the content that this client last put, found or read under the name, or "".
+  std::string LastSeenId(const std::string& name) const;
 
   // Feeds the training metrics of this client's run. One short try, as a lost point is no harm.
   void Report(const v1::Training& training, const Context& context = {});

@@ -49,6 +49,30 @@ TEST_P(ClientTest, EveryLossHasACallAndAServerMatchesTheEngine) {
   EXPECT_EQ(Client::StatusOf(server.address()).steps(), 0);
 }
 
+TEST_P(ClientTest, AHandleWarnsOfNewContentAndAPinnedOneRefusesIt) {
+  const Server server({.listen = "127.0.0.1:0", .device = GetParam(), .telemetry = {"off"}});
+  const Context context{{GetParam()}};
+  Client client(server.address());
+  const Tensor first = Put(Random(DType::kF32, {20, 8}, 1));
+  const Tensor second = Put(Random(DType::kF32, {20, 8}, 2));
+  const Tensor hidden = Put(Random(DType::kF32, {3, 8}, 3));
+  const auto score = [&](const Tensor& weight) {
+    const calls::ModelInputs model{hidden, weight, {}, false, false};
+    return client.Forward(calls::Logprobs({}, model, HostTensor(DType::kI64, {3})), context);
+  };
+  const RemoteHead head = client.PutHead("teacher", {first}, context);
+  EXPECT_TRUE(head.Holds(first, {}, context));
+  EXPECT_FALSE(head.Holds(second, {}, context));
+  EXPECT_EQ(Get(score(head.Pinned()).outputs.at("logp")), Get(score(first).outputs.at("logp")));
+
+  const RemoteHead newer = Client(server.address()).PutHead("teacher", {second}, context);
+  EXPECT_THAT([&] { score(head.Pinned()); },
+              testing::ThrowsMessage<Error>(testing::HasSubstr("pinned to is gone")));
+  EXPECT_THAT(score(head).warnings, testing::ElementsAre(testing::HasSubstr("has been replaced")));
+  EXPECT_THAT(score(head).warnings, testing::IsEmpty());
+  EXPECT_EQ(client.LastSeenId("teacher"), newer.info.id());
+}
+
 TEST_P(ClientTest, MaskedRowsAreDroppedBeforeTheyAreSent) {
   Request request = OneOfEachLoss(*backend_)[2];
   const auto loss = MakeLoss(request.loss, request.inputs, *backend_).loss;

@@ -103,6 +103,17 @@ def test_the_model_benchmarks_contenders_agree_and_learn(execute, tmp_path):
     assert ours["last_loss"] < ours["first_loss"]
 
 
+def test_the_handles_benchmarks_contenders_agree(execute, tmp_path):
+    sizes = ("--vocab", 4096, "--hidden", 16, "--batch", 1, "--length", 8, "--micro-batches", 3)
+    execute("bench/handles.py", "--device", "cpu", *sizes, "--steps", 1, "--json", tmp_path / "out")
+    results = json.loads((tmp_path / "out").read_text())
+    theirs, _, named = results["teacher"].values()
+    local, served, *_ = results["accumulation"].values()
+    assert named["loss"] == pytest.approx(theirs["loss"], rel=1e-3)
+    assert served["loss"] == pytest.approx(local["loss"], rel=1e-5)
+    assert 0.25 < served["received_mib"] < 0.5  # one head
+
+
 def test_the_serving_benchmark_measures_every_part_and_draws_its_chart(execute, tmp_path):
     sizes = ("--tokens", 64, "--latency-tokens", 16, "--hidden", 16, "--vocab", 100)
     short = ("--clients", 2, "--seconds", 0.1, "--patience", 60)

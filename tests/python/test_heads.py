@@ -109,7 +109,8 @@ def test_running_steps_keep_their_version(device, own_client):
     outputs = flatten(case.call(inputs | {"weight": head}))
     newer = case.changed(weight=case.inputs["weight"].flip(0))
     assert (head.version, own_client.put_head("policy", newer.inputs["weight"]).version) == (1, 2)
-    newer.check(newer.run(lambda inputs: newer.call(inputs | {"weight": head})))
+    with pytest.warns(lossd.LossdWarning, match="has been replaced"):
+        newer.check(newer.run(lambda inputs: newer.call(inputs | {"weight": head})))
     case.scalar(outputs).backward(retain_graph=True)
     case.check(Run(outputs, {"hidden": inputs["hidden"].grad}))
     with pytest.raises(lossd.Error, match="head 'policy' has been replaced"):

@@ -152,7 +152,8 @@ def test_a_head_is_put_on_every_replica_once_and_dropped_from_all(fleet):
         with_head(case, head)
         # On its new replica too, a handle follows the name.
         lossd.Client(client.replica).put_head("teacher", flipped(case).inputs["weight"])
-        with_head(flipped(case), head)
+        with pytest.warns(lossd.LossdWarning, match="has been replaced"):
+            with_head(flipped(case), head)
         fleet.revive(0)
         client.drop_head(head)
     assert fleet.each("heads") == [[], [], []]

@@ -3,6 +3,7 @@
 import copy
 import importlib
 import sys
+import types
 
 import peft
 import pytest
@@ -14,6 +15,7 @@ from verl.utils import tensordict_utils
 from verl.utils.experimental import torch_functional
 from verl.utils.import_utils import import_external_libs
 from verl.workers.config import ActorConfig
+from verl.workers.engine.fsdp import FSDPEngine
 from verl.workers.utils import losses
 
 import lossd
@@ -181,6 +183,35 @@ def test_it_says_when_it_is_first_used_and_when_it_is_not(fuse, monkeypatch, cap
     for _ in range(2):
         ppo_step(model, False)
     assert capsys.readouterr().err.count("lossd.verl: computing") == 1
+
+
+@pytest.mark.parametrize("role", ["reference", "lora_actor", "actor"])
+def test_the_reference_takes_its_head_from_the_setting(role, fuse, shared_server, monkeypatch):
+    monkeypatch.setenv("LOSSD_REF_HEAD", "reference")
+    monkeypatch.setattr(FSDPEngine, "_build_fsdp_module", lambda self, module: module)
+    lossd.verl._install_ref_head()
+    engine = types.SimpleNamespace(
+        engine_config=types.SimpleNamespace(forward_only=role == "reference"),
+        model_config=types.SimpleNamespace(model_type="language_model"),
+        _is_lora=role == "lora_actor",
+    )
+    model, ids = tiny.model("cohere", tie_word_embeddings=False), tiny.batch()["input_ids"]
+    want, _ = tiny.logp_and_entropy(model(ids).logits, ids.roll(-1, -1))
+    weight, other = model.lm_head.weight, tiny.model("cohere", 1, tie_word_embeddings=False)
+    model, other = fuse(model), fuse(other)
+    if role == "lora_actor":
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    with lossd.connect(shared_server("cpu").address) as client:
+        head = client.put_head("reference", weight, logit_scale=model.config.logit_scale)
+        sent = client.traffic.sent
+        got = FSDPEngine._build_fsdp_module(engine, model)(input_ids=ids, return_dict=True)
+        assert (client.traffic.sent - sent > weight.nbytes) == (role == "actor")
+        if role != "actor":
+            with pytest.raises(lossd.InvalidArgumentError, match=r"LOSSD_REF_HEAD.*values differ"):
+                FSDPEngine._build_fsdp_module(engine, other)
+        client.drop_head(head)
+    torch.testing.assert_close(got.log_probs, want)
+    assert any(each is weight for each in model.parameters()) == (role != "reference")
 
 
 def test_an_unknown_release_is_refused(monkeypatch):

@@ -48,6 +48,14 @@ RemoteHead PutHead(Client& client, const std::string& name, const nb::dict& tens
                   [&](const Context& context) { return client.PutHead(name, parts, context); });
 }
 
+bool Holds(const RemoteHead& head, const nb::dict& tensors, const Where& where, Mode mode) {
+  const TensorMap given = Borrow(tensors);
+  const auto bias = given.contains("bias") ? std::optional(given.at("bias")) : std::nullopt;
+  return Unlocked(where, mode, [&](const Context& context) {
+    return head.Holds(given.at("weight"), bias, context);
+  });
+}
+
 RemoteHead FindHead(Client& client, const std::string& name, Mode mode) {
   return OnHost(mode, [&](const Context& context) { return client.FindHead(name, context); });
 }
@@ -89,12 +97,15 @@ nb::tuple Backward(GradientSum& sum, Step& step, const std::string& input,
 void BindClient(nb::module_& module) {
   nb::class_<RemoteHead>(module, "Head")
       .def("info", [](const RemoteHead& head) { return ToDict(head.info); })
+      .def("pinned", &RemoteHead::Pinned)
+      .def("holds", Holds)
       .def_ro("missed", &RemoteHead::missed);
   nb::class_<Client, Executor>(module, "Client")
       .def("put_head", PutHead, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
            nb::arg())
       .def("find_head", FindHead)
       .def("list_heads", ListHeads)
+      .def("last_seen_id", &Client::LastSeenId)
       .def("drop_head", DropHead)
       .def("report", Report)
       .def("status", Status)

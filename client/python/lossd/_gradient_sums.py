@@ -10,7 +10,7 @@ import contextlib
 import functools
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -24,6 +24,8 @@ from lossd import _core, _tensors
 from lossd.errors import Error, InvalidArgumentError, LossdWarning
 
 _sums: dict[int, GradientSum] = {}  # by the id of the weight
+# The codes with which a sum is lost, or finds no room.
+_RECOVERABLE = ("failed_precondition", "not_found", "resource_exhausted", "data_loss")
 
 
 class GradientSum:
@@ -31,10 +33,15 @@ class GradientSum:
 
     It is registered while an `accumulate` block is open, and after that until a backward pass has
     collected the sum. `core.terms()` counts the micro-batches in the sum.
+
+    A sum without a `client` is one that lossd began by itself, in a trainer. It must not fail where
+    a run without it would go on, so it can compute its terms again, and `zero_grad` discards it.
     """
 
-    def __init__(self, client: _core.Client, weight: Tensor) -> None:
+    def __init__(self, client: _core.Client | None, weight: Tensor) -> None:
         self.client = client
+        # Without a client, a function for each term on the server, which computes it again.
+        self.repeats: list[Callable[[], Tensor]] | None = [] if client is None else None
         self.weight = weight
         self.core = _core.GradientSum()
         self.blocks = 0  # `accumulate` blocks that are open
@@ -79,7 +86,7 @@ class GradientSum:
         """
         if not self._grad_was_changed():
             return
-        known = self.reported or self.core.lost()
+        known = self.reported or self.core.lost() or self.client is None
         error = self.uncollected_error("its .grad was cleared or changed")
         cleared = self.weight.grad is None or not self.weight.grad.any()
         if cleared:
@@ -88,9 +95,22 @@ class GradientSum:
         if not (known and cleared):
             raise error
 
+    def can_recover_from(self, error: Error) -> bool:
+        return self.repeats is not None and error.code in _RECOVERABLE
+
+    def recompute_onto(self, gradient: Tensor) -> Tensor:
+        """Adds the terms to `gradient`, each computed again, and gives up the server's sum."""
+        for repeat in self.repeats or ():
+            gradient += repeat()
+        self.core.discard()
+        self.unregister_if_empty()
+        return gradient
+
     def unregister_if_empty(self) -> None:
         if self.core.terms():
             return
+        if self.repeats:
+            self.repeats.clear()
         self._snapshot, self.reported = None, False
         if not self.blocks and _sums.get(id(self.weight)) is self:
             self._hook.remove()
@@ -114,6 +134,12 @@ def find(weight: object) -> GradientSum | None:
     if total is not None:
         total.check()
     return _sums.get(id(weight))
+
+
+def has_other_hooks(weight: Tensor) -> bool:
+    """Whether someone else has a hook on the weight, which expects each micro-batch's gradient."""
+    own = id(weight) in _sums
+    return bool(weight._backward_hooks) or len(weight._post_accumulate_grad_hooks or ()) > own
 
 
 @functools.cache
@@ -147,17 +173,24 @@ def _check_weight(weight: Tensor) -> None:
 
 
 @contextlib.contextmanager
-def accumulate(client: _core.Client, weight: Tensor) -> Iterator[None]:
-    _check_weight(weight)
+def adding(client: _core.Client | None, weight: Tensor) -> Iterator[GradientSum]:
+    """A step whose two passes both run in such a block adds its weight gradient to the sum."""
     _watch_optimisers()
     total = _sums[id(weight)] = find(weight) or GradientSum(client, weight)
-    steps = total.steps
     total.blocks += 1
     try:
-        yield
+        yield total
     finally:
         total.blocks -= 1
         total.unregister_if_empty()
+
+
+@contextlib.contextmanager
+def accumulate(client: _core.Client, weight: Tensor) -> Iterator[None]:
+    _check_weight(weight)
+    with adding(client, weight) as total:
+        steps = total.steps
+        yield
     if total.steps == steps and torch.is_grad_enabled():
         message = "accumulate: no loss in the block was given this very tensor as its head"
         warnings.warn(message, LossdWarning, stacklevel=3)

@@ -6,6 +6,7 @@ Connecting does not load PyTorch. Only the methods that take tensors import the 
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import os
 import sys
@@ -90,15 +91,19 @@ class Head:
     """The handle of a head that a server holds under a name. Any loss takes it as a weight.
 
     It brings its own bias, logit scale and softcap, is frozen, and holds no memory in this process.
-    Each forward pass reads the latest version of its name; the attributes describe the version
-    that there was when the handle was made.
+    Each forward pass reads the latest version of its name, and warns if that has other content than
+    before. The attributes describe the content that the handle last read, or was made for.
     """
 
     requires_grad = False
 
     def __init__(self, client: Client, handle: _core.Head) -> None:
-        info = handle.info()
         self.client = client
+        self._is_pinned = False
+        self._describe(handle)
+
+    def _describe(self, handle: _core.Head) -> None:
+        info = handle.info()
         self.name: str = info["name"]
         self.version: int = info["version"]
         self.shape: tuple[int, ...] = tuple(info["shape"])
@@ -107,7 +112,33 @@ class Head:
         self.softcap: float | None = info["softcap"]
         self.source: str | None = info["source"] or None  # the tensor that `--head` loaded
         self._dtype: str = info["dtype"]
+        self._id: str = info["id"]
         self._handle = handle
+
+    def pinned(self) -> Head:
+        """A handle to this version alone. Calls raise once it has been replaced or dropped."""
+        head = Head(self.client, self._handle.pinned())
+        head._is_pinned = True
+        return head
+
+    def _follow(self) -> None:
+        """After a forward pass: warns and describes the new version, if the pass read one."""
+        stub = self.client._stub
+        if self._is_pinned or (read := stub.last_seen_id(self.name)) in ("", self._id):
+            return
+        before, self._id = self.version, read
+        # The pass has succeeded, even if the head has been dropped since.
+        with contextlib.suppress(Error):
+            self._describe(stub.find_head(self.name, interrupts()))
+        message = (
+            f"head {self.name!r} has been replaced: this handle was of version {before}, and now "
+            f"reads the other content of version {self.version}. `head.pinned()` raises instead"
+        )
+        warnings.warn(message, LossdWarning, stacklevel=2)
+
+    def __deepcopy__(self, memo: object) -> Head:
+        """The copy of a model that has a handle shares its client."""
+        return copy.copy(self)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -117,9 +148,8 @@ class Head:
         return dtype
 
     def __repr__(self) -> str:
-        return (
-            f"<lossd.Head {self.name!r} version {self.version}, {self._dtype} {list(self.shape)}>"
-        )
+        version = f"{'pinned to ' if self._is_pinned else ''}version {self.version}"
+        return f"<lossd.Head {self.name!r} {version}, {self._dtype} {list(self.shape)}>"
 
 
 class Client:

@@ -16,9 +16,11 @@ import torch
 from torch import Tensor
 
 from lossd import trl
-from lossd._trainers import head, trl_hooks, usage
+from lossd._trainers import accumulation, matching, named, trl_hooks, usage
 from lossd._trainers.deferral import Deferral, DryRun
+from lossd._trainers.head import unwrap
 from lossd._trainers.logits import DeferredLogits
+from lossd.client import Head
 from lossd.errors import InvalidArgumentError, LossdWarning
 
 __all__ = ["patch", "unpatch"]
@@ -45,6 +47,7 @@ class _Patch:
     earlier: Callable[..., Any] | None
     earlier_train: Callable[..., Any] | None = None
     active: bool = True
+    named: bool = False  # it has bound a named head to the model
 
     def install(self) -> None:
         own, attributes = type(self.model), vars(self.model)
@@ -69,7 +72,7 @@ class _Patch:
             self.install()
 
 
-def patch(model: ModelT) -> ModelT:
+def patch(model: ModelT, head: Head | None = None) -> ModelT:
     """Makes `model(..., labels=...)` compute its loss with lossd and return `logits=None`.
 
     Calls without labels, and so `generate`, are unchanged. `model` may be wrapped by PEFT, DDP or
@@ -77,22 +80,33 @@ def patch(model: ModelT) -> ModelT:
 
     A trainer of TRL that runs the model is attached, as by `lossd.trl.attach`. Any trainer that
     computes its loss without lossd gives a `LossdWarning` in its first step.
+
+    A named `head` stands in for the model's own, which must be frozen and match it, or be absent.
+    An untied one moves to host memory until a call needs logits.
     """
-    inner = head.unwrap(model)
-    dry_run = DryRun(inner)
-    if dry_run.run(type(inner).forward, labels=dry_run.ids) is not None:
-        dry_run.require_loss()
+    inner = unwrap(model)
+    with contextlib.ExitStack() as undo:
+        match = None if head is None else matching.match("head", head, inner, "offload", undo)
+        if match is not None:
+            match.require_frozen()
+        dry_run = DryRun(inner)
+        if dry_run.run(type(inner).forward, labels=dry_run.ids) is not None:
+            dry_run.require_loss()
+        undo.pop_all()
     unpatch(inner)
     patches = getattr(inner, "_lossd_patches", ())
     new = _Patch(inner, len(patches), vars(inner).get("forward"), vars(inner).get("train"))
     inner._lossd_patches = (*patches, new)  # never changed in place, as shallow copies share it
     new.install()
+    if match is not None:
+        match.bind()
+        new.named = True
     return model
 
 
 def unpatch(model: ModelT) -> ModelT:
     """Undoes `patch`, if it was applied. Returns the model."""
-    inner = head.unwrap(model)
+    inner = unwrap(model)
     if not hasattr(inner, "_lossd_patches"):
         return model
     *patches, newest = inner._lossd_patches
@@ -101,6 +115,10 @@ def unpatch(model: ModelT) -> ModelT:
         if newest in _patches_of(trainer):
             _served.remove(trainer)
             vars(trainer).pop(_UNDO).close()
+    if newest.named:
+        newest.named = False
+        for linear in named.bound_linears(inner):
+            named.unbind(linear)
     # Beneath another library's wrapper, the inactive methods have to stay.
     outermost = getattr(inner.forward, "__func__", None)
     if getattr(outermost, "_lossd_itself", False) is outermost:
@@ -171,6 +189,7 @@ def _serve(trainer: Any) -> contextlib.ExitStack:
     """Makes a trainer of a patched model use lossd or warn. Closing the result undoes that."""
     undo = contextlib.ExitStack()
     if not trl_hooks.trl_bases(trainer):
+        undo.enter_context(accumulation.summing_on_server(trainer))
         undo.enter_context(usage.checking_first_loss(trainer, "lossd.hf.patch"))
     elif not trl_hooks.is_attached(trainer):
         try:

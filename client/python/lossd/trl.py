@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from lossd._trainers import head, trl_gkd, trl_hooks, trl_metrics, usage
+from lossd._trainers import accumulation, trl_gkd, trl_heads, trl_hooks, trl_metrics, usage
+from lossd._trainers.head import ZERO3_ADVICE, linear_of, unwrap
 from lossd._trainers.patching import replaced, set_to
+from lossd.client import Head
 from lossd.errors import InvalidArgumentError
 
 __all__ = ["attach", "detach"]
@@ -28,36 +30,67 @@ _REFUSED = {
     "AsyncDistillation": "multiplies by the head's weight itself, with no hook for a fused head",
     "Reward": "trains a model that has no language-model head",
 }
+_OFFLINE = ("SFT", "DPO", "KTO")  # the others generate with the policy
 _ROWS_PER_EXAMPLE = {"DPO": 2, "KTO": 1}
 # The methods in which a trainer scores tokens. Each trainer has some of them.
 _SCORING = ("compute_loss", "_get_per_token_logps_and_entropies", "compute_ref_log_probs")
 
 
-def attach(trainer: TrainerT) -> TrainerT:
+def attach(
+    trainer: TrainerT,
+    head: Head | None = None,
+    ref_head: Head | None = None,
+    teacher_head: Head | Mapping[str, Head] | None = None,
+) -> TrainerT:
     """Makes a trainer of TRL use lossd, and returns it. docs/trl.md lists those that can.
 
     Other trainers in the process are unaffected. The trainer still applies its own formula, and
     its metrics go to `lossd.report` after each optimiser step. Raises `InvalidArgumentError` for a
     release of TRL, a trainer or a head that is not supported. Warns at the first step if the
     trainer's loss turns out not to come from lossd.
+
+    A named head stands in for a model's own, which it must match, and which is then freed where
+    nothing else needs it.
+
+    Args:
+        head: for the policy's head, which must be frozen.
+        ref_head: for the reference's.
+        teacher_head: for the teacher's, or for several by their keys in `teacher_model`.
     """
-    if trl_hooks.is_attached(trainer):
-        return trainer
     kind = _kind_of(trainer)
     with contextlib.ExitStack() as undo:
-        undo.enter_context(trl_gkd.installed(trainer) if kind in _GKD else _HOOKS[kind].installed())
-        policy = _checked_policy(trainer)
-        for name in _SCORING:
-            if hasattr(trainer, name):
-                undo.enter_context(replaced(trainer, name, _scoring(trainer, name, policy)))
-        undo.enter_context(trl_metrics.reporting(trainer, _ROWS_PER_EXAMPLE.get(kind)))
-        undo.enter_context(usage.checking_first_loss(trainer, "lossd.trl.attach"))
-        vars(trainer)[trl_hooks.UNDO] = undo.pop_all()
+        _check_settings(trainer)
+        matches = trl_heads.match(trainer, head, ref_head, teacher_head, kind not in _OFFLINE, undo)
+        if not trl_hooks.is_attached(trainer):
+            vars(trainer)[trl_hooks.UNDO] = _install(trainer, kind)
+        undo.pop_all()
+    # Last, because a head that has been freed cannot be put back if something else is refused.
+    for match in matches:
+        vars(trainer)[trl_hooks.UNDO].callback(match.bind())
     return trainer
 
 
+def _install(trainer: Any, kind: str) -> contextlib.ExitStack:
+    """Closing the result undoes it."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(trl_gkd.installed(trainer) if kind in _GKD else _HOOKS[kind].installed())
+        for model in trl_heads.models_of(trainer):
+            linear_of(model)  # refuses a head that lossd cannot reproduce
+        policy = unwrap(trainer.model)
+        for name in _SCORING:
+            if hasattr(trainer, name):
+                undo.enter_context(replaced(trainer, name, _scoring(trainer, name, policy)))
+        undo.enter_context(accumulation.summing_on_server(trainer))
+        undo.enter_context(trl_metrics.reporting(trainer, _ROWS_PER_EXAMPLE.get(kind)))
+        undo.enter_context(usage.checking_first_loss(trainer, "lossd.trl.attach"))
+        return undo.pop_all()
+
+
 def detach(trainer: TrainerT) -> TrainerT:
-    """Undoes `attach`, if it was applied. Returns the trainer."""
+    """Undoes `attach`, if it was applied. Returns the trainer.
+
+    A reference or a teacher whose own head is gone keeps its named one, for the next `attach`.
+    """
     if trl_hooks.is_attached(trainer):
         vars(trainer).pop(trl_hooks.UNDO).close()
     return trainer
@@ -80,21 +113,15 @@ def _kind_of(trainer: Any) -> str:
     )
 
 
-def _checked_policy(trainer: Any) -> Any:
-    """The model in training, once every head of the trainer is known to be usable."""
+def _check_settings(trainer: Any) -> None:
     if getattr(trainer.args.deepspeed_plugin, "zero_stage", None) == 3:
         raise InvalidArgumentError(
-            f"deepspeed: got ZeRO-3, want a head that is not partitioned; {head.ZERO3_ADVICE}"
+            f"deepspeed: got ZeRO-3, want a head that is not partitioned; {ZERO3_ADVICE}"
         )
     if getattr(getattr(trainer, "vllm_generation", None), "return_sampling_mask", False):
         raise InvalidArgumentError(trl_hooks.TRUNCATED_SAMPLING)
     if getattr(trainer.args, "score_centering", False):
         raise InvalidArgumentError(trl_hooks.SCORE_CENTERING)
-    others = [getattr(trainer, name, None) for name in ("ref_model", "teacher_model")]
-    for model in (trainer.model, *others, *getattr(trainer, "teacher_models", {}).values()):
-        if model is not None:
-            head.linear_of(head.unwrap(model))
-    return head.unwrap(trainer.model)
 
 
 def _scoring(trainer: object, name: str, policy: Any) -> Callable[..., Any]:
@@ -103,8 +130,8 @@ def _scoring(trainer: object, name: str, policy: Any) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def scoring(*args: Any, **kwargs: Any) -> Any:
-        head.linear_of(policy)  # an adapter may have been added since
-        with set_to(trl_hooks.policy, policy):
+        linear_of(policy)  # an adapter may have been added since
+        with set_to(trl_hooks.policy, policy), trl_heads.in_use(trainer):
             return method(*args, **kwargs)
 
     return scoring

@@ -5,8 +5,8 @@ Name it as `actor_rollout_ref.model.external_lib`. See docs/verl.md.
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
-import dataclasses
 import functools
 import inspect
 import sys
@@ -19,9 +19,9 @@ import verl
 from torch import Tensor
 
 from lossd import client
-from lossd._trainers import head
-from lossd._trainers.deferral import DryRun
-from lossd._trainers.logits import DeferredLogits, Transform
+from lossd._trainers import head, matching, named
+from lossd._trainers.deferral import DryRun, HeadSpec
+from lossd._trainers.logits import Operands, Transform
 from lossd._trainers.patching import require_parameters, set_to
 from lossd.errors import InvalidArgumentError, LossdWarning
 from lossd.torch import logprobs
@@ -45,6 +45,7 @@ _UNUSED = (
     "lossd.verl is loaded, but verl is not calling it. Use the FSDP engine, as Megatron is not "
     "supported, with use_fused_kernels=True and fused_kernel_options.impl_backend=torch"
 )
+_REF_HEAD = "LOSSD_REF_HEAD"
 
 # The model whose forward pass is running. verl gives its hook only the weight.
 _model: contextvars.ContextVar[Any] = contextvars.ContextVar("model", default=None)
@@ -53,27 +54,15 @@ _own_forwards: dict[type, Callable[..., Any]] = {}
 _used = False
 
 
-@dataclasses.dataclass(frozen=True)
-class _HeadSpec:
-    """The logits are `transform(head(hidden_scale * hidden))`."""
-
-    hidden_scale: float
-    transform: Transform
-
-
-def _head_spec_of(model: Any) -> _HeadSpec:
+def _head_spec_of(model: Any) -> HeadSpec:
     """Reads the scales and the softcap off a dry run of the model's own `forward`."""
     dry_run = DryRun(model)
     forward = _own_forwards.setdefault(type(model), type(model).forward)
     output = dry_run.run(forward)
     if output is None:  # verl's passes for vision-language models insist on four axes of positions
         output = dry_run.run(forward, position_ids=dry_run.ids.expand(4, -1, -1))
-    logits = getattr(output, "logits", None)
-    if isinstance(logits, DeferredLogits) and logits.hidden.shape == dry_run.hidden.shape:
-        seen = logits.hidden.float()
-        scale = float(seen.flatten()[0] / dry_run.hidden.flatten()[0])
-        if torch.allclose(seen, dry_run.hidden * scale):
-            return _HeadSpec(scale, logits.transform)
+    if (spec := dry_run.spec_of(output)) is not None:
+        return spec
     raise InvalidArgumentError(
         f"the head of {type(model).__name__}: got more than a linear layer on the last hidden "
         "states, which verl's fused head would skip; set use_fused_kernels=False"
@@ -95,15 +84,9 @@ def _score(
         where = "on a server" if client.remote() else "in this process"
         print(f"lossd.verl: computing log-probabilities {where}", file=sys.stderr)
     model = _model.get()
-    spec = (
-        _HeadSpec(1.0, Transform(len(vocab_weights))) if model is None else model._lossd_head_spec
-    )
-    scale, softcap = spec.transform.logit_scale, spec.transform.softcap
 
-    def compute(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, ...]:
-        weight, bias = spec.transform.slice_head(weight, bias)
-        if spec.hidden_scale != 1:
-            hidden = hidden * spec.hidden_scale
+    def compute(operands: Operands) -> tuple[Tensor, ...]:
+        hidden, weight, bias, scale, softcap = operands
         wanted = ("logp", "entropy")
         out = logprobs(hidden, weight, input_ids, bias, None, temperature, scale, softcap, wanted)
         assert out.logp is not None
@@ -111,12 +94,15 @@ def _score(
         return out.logp, out.entropy.to(hidden_states.dtype)
 
     if model is None:
-        return compute(hidden_states, head.gathered(vocab_weights), None)
-    return head.with_weights(model, hidden_states, compute)
+        weight = head.gathered(vocab_weights)
+        return compute(Transform(len(weight)).of(hidden_states, weight, None))
+    spec: HeadSpec = model._lossd_head_spec
+    hidden = hidden_states if spec.hidden_scale == 1 else hidden_states * spec.hidden_scale
+    return head.with_weights(model, hidden, spec.transform, compute)
 
 
 def _recording_head_specs(patch_forward: Callable[..., None]) -> Callable[..., None]:
-    """Wraps verl's model patch, to read a model's `_HeadSpec` before its `forward` is replaced."""
+    """Wraps verl's model patch, to read a model's `HeadSpec` before its `forward` is replaced."""
 
     @functools.wraps(patch_forward)
     def patch(
@@ -146,6 +132,33 @@ def _setting_model(fused_forward: Callable[..., Any]) -> Callable[..., Any]:
             return fused_forward(self, *args, **kwargs)
 
     return forward
+
+
+def _naming_reference(shard: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps the engine's last step in building a model, before which the head is still whole."""
+
+    @functools.wraps(shard)
+    def build(engine: Any, module: Any) -> Any:
+        # With LoRA there is no reference model: the actor runs without its adapter.
+        is_reference = engine.engine_config.forward_only or engine._is_lora
+        if is_reference and engine.model_config.model_type == "language_model":
+            _bind_reference(head.unwrap(module), is_actor=not engine.engine_config.forward_only)
+        return shard(engine, module)
+
+    return build
+
+
+def _bind_reference(model: Any, is_actor: bool) -> None:
+    if not client.remote():
+        raise InvalidArgumentError(f"{_REF_HEAD}: got no server, want LOSSD_ADDRESS to name one")
+    if not hasattr(model, "_lossd_head_spec"):
+        raise InvalidArgumentError(f"{_REF_HEAD}: got a model without lossd's head. {_UNUSED}")
+    handle = client._current_client().head(client._setting("ref_head")).pinned()
+    linear, spec = head.reference_linear_of(model), model._lossd_head_spec
+    own: named.Own = "keep" if is_actor else "free"  # the rollout engine gets the actor's weights
+    match = matching.match(_REF_HEAD, handle, model, own, contextlib.ExitStack(), linear, spec)
+    match.binding.of_policy = is_actor
+    match.bind()
 
 
 def _reporting(ppo_loss: Callable[..., Any]) -> Callable[..., Any]:
@@ -207,6 +220,16 @@ def _install() -> None:
     FusedLinearForPPO.forward = _score
     _rebind(patch_forward, _recording_head_specs(patch_forward))
     _rebind(ppo_loss, _reporting(ppo_loss))
+    if client._setting("ref_head"):
+        _install_ref_head()
+
+
+def _install_ref_head() -> None:
+    from verl.workers.engine.fsdp import FSDPEngine  # loads all of verl's engines
+
+    shard = inspect.unwrap(FSDPEngine._build_fsdp_module)
+    require_parameters(_PACKAGE, shard, [("module",)], _ADVICE)
+    FSDPEngine._build_fsdp_module = _naming_reference(shard)
 
 
 _install()

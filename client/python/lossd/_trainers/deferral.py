@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lossd._trainers import head
-from lossd._trainers.logits import DeferredLogits, Transform
+from lossd._trainers import head, named
+from lossd._trainers.logits import DeferredLogits, Operands, Transform
 from lossd._trainers.patching import replaced
 from lossd.errors import Error, InvalidArgumentError
 from lossd.torch import FusedLinearCrossEntropyLoss, logprobs
@@ -43,6 +44,7 @@ class Deferral:
         undo = contextlib.ExitStack()
         undo.enter_context(head.eager(self.model))
         undo.enter_context(replaced(owner, name, self._defer))
+        undo.enter_context(replaced(linear, named.DEFERRED, True))
         return undo
 
     @uncompiled
@@ -87,24 +89,20 @@ class Deferral:
             return self._compute(loss, logits, target)
 
     def _compute(self, loss: Any, logits: DeferredLogits, target: Tensor) -> Tensor:
-        transform = logits.transform
-
-        def compute(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor]:
-            weight, bias = transform.slice_head(weight, bias)
+        def compute(operands: Operands) -> tuple[Tensor]:
+            hidden, weight, bias, scale, softcap = operands
             ids = target.to(hidden.device)
-            if transform.logit_scale == 1:
+            if scale == 1:
                 return (loss(weight, hidden, ids, bias),)
             # The cross-entropy class has no scale, and scaling 16-bit hidden states would round.
             live = ids != loss.ignore_index
-            logp = logprobs(
-                hidden, weight, ids, bias, live, 1.0, transform.logit_scale, transform.softcap
-            ).logp
+            logp = logprobs(hidden, weight, ids, bias, live, 1.0, scale, softcap).logp
             assert logp is not None
             if loss.reduction == "none":
                 return (-logp,)
             return (-logp.sum() / (live.sum().clamp(min=1) if loss.reduction == "mean" else 1),)
 
-        return head.with_weights(self.model, logits.hidden, compute)[0]
+        return head.with_weights(self.model, logits.hidden, logits.transform, compute)[0]
 
     def require_loss(self) -> None:
         if not self.losses:
@@ -133,6 +131,14 @@ class _BackboneOutput:
 
     def __getattr__(self, name: str) -> None:
         return None
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadSpec:
+    """A model's logits are `transform(head(hidden_scale * hidden))`."""
+
+    hidden_scale: float
+    transform: Transform
 
 
 class DryRun(Deferral):
@@ -168,6 +174,16 @@ class DryRun(Deferral):
                 raise
             except Exception:
                 return None
+
+    def spec_of(self, output: Any) -> HeadSpec | None:
+        """What an output of `run` shows, or None if the model does more than a `HeadSpec` says."""
+        logits = getattr(output, "logits", None)
+        if not isinstance(logits, DeferredLogits) or logits.hidden.shape != self.hidden.shape:
+            return None
+        seen = logits.hidden.float()
+        scale = float(seen.flatten()[0] / self.hidden.flatten()[0])
+        is_scaled = torch.allclose(seen, self.hidden * scale)
+        return HeadSpec(scale, logits.transform) if is_scaled else None
 
     def _backbone(self, *args: object, **kwargs: object) -> _BackboneOutput:
         return _BackboneOutput(self.hidden.clone())

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from lossd._trainers import named
+from lossd._trainers.logits import Operands, Transform
 from lossd._trainers.patching import replaced
 from lossd.errors import InvalidArgumentError
 
@@ -71,19 +73,29 @@ def eager(model: Any) -> Iterator[None]:
         yield
 
 
-def linear_of(model: Any) -> nn.Linear:
-    """The head in use now, which PEFT's `modules_to_save` swaps along with the adapter."""
+def linear_of(model: Any, adapters: list[str] | None = None) -> nn.Linear:
+    """The head in use now, or with these `adapters`. PEFT's `modules_to_save` gives each one."""
     head = _uncompiled(model.get_output_embeddings())
     if _is_instance(head, "peft.utils.other", "ModulesToSaveWrapper"):
-        active = [] if head.disable_adapters else head.active_adapters
-        saved = bool(active) and all(name in head.modules_to_save for name in active)
-        head = head.modules_to_save[active[0]] if saved else head.original_module
-        head = _uncompiled(head)
+        if adapters is None:
+            adapters = [] if head.disable_adapters else head.active_adapters
+        saved = bool(adapters) and all(name in head.modules_to_save for name in adapters)
+        head = _uncompiled(head.modules_to_save[adapters[0]] if saved else head.original_module)
+        if saved and named.is_freed(head):
+            raise InvalidArgumentError(
+                f"the head of {type(model).__name__}: got a named head in `modules_to_save`, which "
+                "would never be trained, want the model's own; leave out `head=`"
+            )
     problem = _problem(head)
     if problem:
         raise InvalidArgumentError(f"the head of {type(model).__name__}: {problem}")
     assert isinstance(head, nn.Linear)
     return head
+
+
+def reference_linear_of(model: Any) -> nn.Linear:
+    """The head with which a PEFT model is its own reference: no adapter's, or that of TRL's."""
+    return linear_of(model, ["ref"])
 
 
 def stored(linear: Any, name: str) -> Any:
@@ -139,7 +151,7 @@ def _problem(head: Any) -> str | None:
 
 
 @contextlib.contextmanager
-def _loaded(linear: Any, hidden: Tensor) -> Iterator[None]:
+def loaded(linear: Any, *inputs: Tensor) -> Iterator[None]:
     """Runs Accelerate's hook, if the head has one, as its `forward` would.
 
     An offloaded head's parameters are on the meta device except between the hook's two calls.
@@ -148,7 +160,7 @@ def _loaded(linear: Any, hidden: Tensor) -> Iterator[None]:
     if hook is None:
         yield
         return
-    hook.pre_forward(linear, hidden)
+    hook.pre_forward(linear, *inputs)
     try:
         yield
     finally:
@@ -158,9 +170,10 @@ def _loaded(linear: Any, hidden: Tensor) -> Iterator[None]:
 def with_weights(
     model: Any,
     hidden: Tensor,
-    compute: Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, ...]],
+    transform: Transform,
+    compute: Callable[[Operands], tuple[Tensor, ...]],
 ) -> tuple[Tensor, ...]:
-    """Returns `compute(hidden, weight, bias)`.
+    """Calls `compute` with the operands of `transform(head(hidden))`, and returns its result.
 
     A head that is an FSDP2 unit is called for this, with `compute` as its forward pass. FSDP2 then
     gathers the weight for both passes and averages its gradient, as for any layer.
@@ -169,9 +182,13 @@ def with_weights(
     results: list[Tensor] = []
 
     def forward(hidden: Tensor) -> tuple[Tensor, ...]:
-        with _loaded(linear, hidden):
-            weight, bias = linear.weight, linear.bias
-            results.extend(compute(hidden.to(weight.device), weight, bias))
+        if (binding := named.binding_of(linear)) is not None:
+            binding.require_frozen(linear.parameters())
+            results.extend(compute(binding.operands(hidden, transform, binding.hidden_scale)))
+        else:
+            with loaded(linear, hidden):
+                weight, bias = linear.weight, linear.bias
+                results.extend(compute(transform.of(hidden.to(weight.device), weight, bias)))
         return tuple(results)
 
     unit = fsdp2_unit_of(model)
@@ -187,6 +204,18 @@ def fsdp2_unit_of(model: Any) -> nn.Module | None:
     """The FSDP2 unit that is the head, or None if the head belongs to a larger one."""
     candidates = _uncompiled(model.get_output_embeddings()), linear_of(model)
     return next(filter(is_fsdp2_unit, candidates), None)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether FSDP manages any part of the model."""
+    return any(map(is_fsdp2_unit, model.modules())) or any(
+        is_dtensor(each) or hasattr(each, "_fsdp_flattened") for each in model.parameters()
+    )
+
+
+def is_offloaded(linear: nn.Module) -> bool:
+    """Whether Accelerate loads the head for each call."""
+    return bool(getattr(getattr(linear, "_hf_hook", None), "offload", False))
 
 
 def average_gradient(whole: Tensor | None, sharded: Any) -> None:

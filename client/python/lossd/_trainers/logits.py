@@ -11,13 +11,24 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from lossd.errors import InvalidArgumentError
 from lossd.torch._derivatives import has_tangent
+from lossd.torch._step import Weight
+
+
+class Operands(NamedTuple):
+    """What a model's logits are made of, as `logprobs` and `divergence` take it."""
+
+    hidden: Tensor
+    weight: Weight
+    bias: Tensor | None
+    logit_scale: float
+    softcap: float | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,10 +59,10 @@ class Transform:
         # A plain softcap divides and then multiplies, and 1 / 49 * 49 is not exactly 1.
         return 1.0 if math.isclose(scale, 1.0, rel_tol=1e-12) else scale
 
-    def slice_head(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        if not self.sliced:
-            return weight, bias
-        return weight[: self.columns], None if bias is None else bias[: self.columns]
+    def of(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Operands:
+        if self.sliced:
+            weight, bias = weight[: self.columns], None if bias is None else bias[: self.columns]
+        return Operands(hidden, weight, bias, self.logit_scale, self.softcap)
 
 
 def _dimensions_taken(index: object) -> int:

@@ -16,11 +16,10 @@ from torch import Tensor
 
 from lossd._trainers import head
 from lossd._trainers.deferral import Deferral
-from lossd._trainers.logits import DeferredLogits
+from lossd._trainers.logits import DeferredLogits, Operands
 from lossd._trainers.patching import replaced, require_parameters
-from lossd._trainers.trl_hooks import RELEASE_ADVICE
+from lossd._trainers.trl_hooks import RELEASE_ADVICE, divergence_of
 from lossd.errors import InvalidArgumentError
-from lossd.torch import divergence
 
 _PARAMETERS = ("teacher_logits", "labels", "beta", "temperature", "reduction")
 _KNOWN = [  # GOLD's, then GKD's
@@ -115,29 +114,14 @@ def _divergence(
     beta: float,
     temperature: float,
 ) -> Tensor:
-    def with_student(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, ...]:
-        weight, bias = student.transform.slice_head(weight, bias)
+    def with_student(own: Operands) -> tuple[Tensor, ...]:
+        def with_teacher(other: Operands) -> tuple[Tensor, ...]:
+            def moved(value: Any) -> Any:
+                return value.to(own.hidden.device) if isinstance(value, Tensor) else value
 
-        def with_teacher(t_hidden: Tensor, t_weight: Tensor, t_bias: Any) -> tuple[Tensor, ...]:
-            t_weight, t_bias = teacher.transform.slice_head(t_weight, t_bias)
-            device = hidden.device
-            return divergence(
-                hidden,
-                weight,
-                t_hidden.to(device),
-                t_weight.to(device),
-                bias,
-                None if t_bias is None else t_bias.to(device),
-                None if mask is None else mask.to(device),
-                beta,
-                temperature,
-                student.transform.logit_scale,
-                student.transform.softcap,
-                teacher.transform.logit_scale,
-                teacher.transform.softcap,
-            )
+            return divergence_of(own, Operands(*map(moved, other)), moved(mask), beta, temperature)
 
-        return head.with_weights(teacher.model, teacher.hidden, with_teacher)
+        return head.with_weights(teacher.model, teacher.hidden, teacher.transform, with_teacher)
 
     with student.autocast():
-        return head.with_weights(student.model, student.hidden, with_student)[0]
+        return head.with_weights(student.model, student.hidden, student.transform, with_student)[0]

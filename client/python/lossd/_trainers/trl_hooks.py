@@ -11,7 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
-from lossd._trainers import head
+from lossd._trainers import head, trl_heads
+from lossd._trainers.logits import Operands
 from lossd._trainers.patching import require_parameters
 from lossd.errors import InvalidArgumentError
 from lossd.torch import divergence, logprobs
@@ -117,7 +118,10 @@ def _logprobs(
     if score_ids is not None:
         raise InvalidArgumentError(SCORE_CENTERING)
     wanted = ["logp", *(name for name in outputs if name != "log_probs")]
-    out = logprobs(hidden, weight, targets, bias, None, temperature, logit_scale, softcap, wanted)
+    x = trl_heads.with_handle(Operands(hidden, weight, bias, logit_scale, softcap))
+    out = logprobs(
+        x.hidden, x.weight, targets, x.bias, None, temperature, x.logit_scale, x.softcap, wanted
+    )
     results = (out.logp, *(getattr(out, name) for name in _OPTIONAL))
     return (*results, None) if chosen_ids else results
 
@@ -129,10 +133,23 @@ def _divergence(
     teacher_hidden: Tensor,
     teacher_weight: Tensor,
     teacher_bias: Tensor | None,
-    *options: Any,  # in the order of `divergence`'s own
+    beta: float,
+    temperature: float,
+    *transforms: Any,  # the student's scale and softcap, then the teacher's
 ) -> tuple[Tensor, Tensor]:
-    heads = (student_hidden, student_weight, teacher_hidden, teacher_weight)
-    return divergence(*heads, student_bias, teacher_bias, None, *options)
+    student = Operands(student_hidden, student_weight, student_bias, *transforms[:2])
+    teacher = Operands(teacher_hidden, teacher_weight, teacher_bias, *transforms[2:])
+    student = trl_heads.with_handle(student)
+    teacher = trl_heads.with_handle(teacher, is_teacher=True)
+    return divergence_of(student, teacher, None, beta, temperature)
+
+
+def divergence_of(
+    student: Operands, teacher: Operands, mask: Tensor | None, beta: float, temperature: float
+) -> tuple[Tensor, Tensor]:
+    heads = (student.hidden, student.weight, teacher.hidden, teacher.weight)
+    transforms = (student.logit_scale, student.softcap, teacher.logit_scale, teacher.softcap)
+    return divergence(*heads, student.bias, teacher.bias, mask, beta, temperature, *transforms)
 
 
 _LOGPROBS = (

@@ -55,20 +55,6 @@ def trainer_wants_logits() -> bool:
     return False
 
 
-def _comes_from_lossd(loss: Tensor) -> bool:
-    """Searches the loss's autograd graph for a call of lossd."""
-    pending, seen = [loss.grad_fn], set()
-    while pending:
-        node = pending.pop()
-        if node is None or node in seen:
-            continue
-        if _step.is_lossd_node(node):
-            return True
-        seen.add(node)
-        pending += [parent for parent, _ in node.next_functions]
-    return False
-
-
 @contextlib.contextmanager
 def checking_first_loss(trainer: Any, entry_point: str) -> Iterator[None]:
     """Warns if the first loss that the trainer differentiates does not come from lossd."""
@@ -79,7 +65,7 @@ def checking_first_loss(trainer: Any, entry_point: str) -> Iterator[None]:
     def checking(loss: Tensor, **kwargs: Any) -> Any:
         nonlocal checked
         is_first, checked = not checked, True
-        if is_first and not _comes_from_lossd(loss):
+        if is_first and not any(_step.calls_behind(loss)):
             message = f"{entry_point}: {type(trainer).__name__} computes its loss without lossd"
             warnings.warn(f"{message}, {_why_unused(trainer)}", LossdWarning, stacklevel=2)
         return backward(loss, **kwargs)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from lossd import _core, _gradient_sums, _tensors, client
 from lossd.client import Head
-from lossd.errors import InvalidArgumentError
+from lossd.errors import Error, InvalidArgumentError
 from lossd.torch import _derivatives, sampling, tracing
 from lossd.torch._compiler import uncompiled
 
@@ -73,6 +74,11 @@ class _Call:
             context,
             self.interrupts,
         )
+        for name, head in self.heads.items():
+            # The core warns once for a client, and `_follow` once for each handle.
+            replaced = f"{name}: head '{head.name}' has been replaced"
+            self.warnings = [each for each in self.warnings if not each.startswith(replaced)]
+            head._follow()
         sampling.warn_if_exact(report["sampling"])
         if self.trace:
             self.trace.forward.append(tracing.Report(**report))
@@ -81,6 +87,58 @@ class _Call:
 
     def backward(
         self, step: _core.Step, inputs: Mapping[str, Tensor], upstream: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """Inside `accumulate` the weight's gradient joins the sum on the server.
+
+        The first backward pass outside it collects that sum.
+        """
+        total, name = _gradient_sums.find(self.weight), self.trained.weight
+        if total is not None and not total.reaches_grad():
+            total = None
+        adding = total is not None and self.in_block and total.blocks > 0
+        if total is None or not (adding or total.core.terms()):
+            return self._run_backward(step.backward, inputs, upstream)
+
+        collect = None if adding else _tensors.DTYPE_NUMBERS[total.weight.dtype]
+        summing = functools.partial(total.core.backward, step, name, collect)
+        try:
+            gradients = self._run_backward(summing, inputs, upstream)
+        except Error as error:
+            if not total.can_recover_from(error):
+                raise
+            gradients = self._run_backward(step.backward, inputs, upstream)
+            gradients[name] = total.recompute_onto(gradients[name])
+        else:
+            if adding and total.repeats is not None:
+                total.repeats.append(self._repeatable(step, inputs, upstream))
+        total.unregister_if_empty()
+        if name not in gradients and total.weight.grad is None:
+            # Without a `.grad` to watch, `zero_grad` would go unnoticed.
+            gradients[name] = torch.zeros_like(total.weight)
+        return gradients
+
+    def _repeatable(
+        self, step: _core.Step, inputs: Mapping[str, Tensor], upstream: Mapping[str, Tensor]
+    ) -> Callable[[], Tensor]:
+        """Computes the weight's gradient again. Until then the step's rows wait in host memory."""
+        weights = {name: value for name, value in inputs.items() if name in self.weights}
+        rows = {name: value for name, value in inputs.items() if name not in weights}
+        copies = [
+            {name: x.detach().to("cpu", non_blocking=True, copy=True) for name, x in each.items()}
+            for each in (rows, upstream)
+        ]
+
+        def repeat() -> Tensor:
+            given, seeds = ({name: x.to(self.device) for name, x in c.items()} for c in copies)
+            return self._run_backward(step.backward, weights | given, seeds)[self.trained.weight]
+
+        return repeat
+
+    def _run_backward(
+        self,
+        backward: Callable[..., tuple[dict[str, _core.OwnedTensor], _core.Message]],
+        inputs: Mapping[str, Tensor],
+        upstream: Mapping[str, Tensor],
     ) -> dict[str, Tensor]:
         prepared = self.prepare(inputs)
         grad_outputs = {name: _tensors.contiguous(value) for name, value in upstream.items()}
@@ -93,30 +151,13 @@ class _Call:
         ):
             interrupts = _core.Interrupts.SIGINT
         context = _tensors.device_context(self.device)
-        arguments = _tensors.views(prepared), _tensors.views(grad_outputs), context, interrupts
-
-        # Inside `accumulate` the weight's gradient joins the sum on the server. The first backward
-        # pass outside it collects that sum.
-        total = _gradient_sums.find(self.weight)
-        if total is not None and not total.reaches_grad():
-            total = None
-        adding = total is not None and self.in_block and total.blocks > 0
-        if total is not None and (adding or total.core.terms()):
-            collect = None if adding else _tensors.DTYPE_NUMBERS[total.weight.dtype]
-            results, report = total.core.backward(step, self.trained.weight, collect, *arguments)
-            total.unregister_if_empty()
-        else:
-            results, report = step.backward(*arguments)
+        results, report = backward(
+            _tensors.views(prepared), _tensors.views(grad_outputs), context, interrupts
+        )
         sampling.note_backward(report["sampling"])
         if self.trace:
             self.trace.backward.append(tracing.Report(**report))
-        gradients = {
-            name: _tensors.from_core(value, self.device) for name, value in results.items()
-        }
-        if adding and total is not None and total.weight.grad is None:
-            # Without a `.grad` to watch, `zero_grad` would go unnoticed.
-            gradients[self.trained.weight] = torch.zeros_like(total.weight)
-        return gradients
+        return {name: _tensors.from_core(value, self.device) for name, value in results.items()}
 
 
 class _Function(torch.autograd.Function):
@@ -165,9 +206,18 @@ class _Function(torch.autograd.Function):
         return None, None, *(gradients.get(name) for name in ctx.names)
 
 
-def is_lossd_node(node: object) -> bool:
-    """Whether a node of an autograd graph is a call of lossd."""
-    return getattr(node, "_forward_cls", None) is _Function
+def calls_behind(loss: Tensor) -> Iterator[_Call]:
+    """The calls of lossd in the loss's autograd graph."""
+    pending: list[Any] = [loss.grad_fn]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        if getattr(node, "_forward_cls", None) is _Function:
+            yield node.call
+        seen.add(node)
+        pending += [parent for parent, _ in node.next_functions]
 
 
 def _casts(

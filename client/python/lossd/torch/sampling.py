@@ -119,6 +119,11 @@ def _current_mode() -> _Mode:
     return _Mode(_is_sampled("LOSSD_BACKWARD", text), _DEFAULT_THRESHOLD, None, _unseeded_calls)
 
 
+def is_on() -> bool:
+    """Whether a step that begins now asks for sampled gradients."""
+    return _current_mode().sampled
+
+
 def pin_mode() -> None:
     """Keeps the present mode for this context, whatever the process chooses later.
 
