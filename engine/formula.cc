@@ -3,12 +3,13 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "engine/losses/bad_step.h"
 
 namespace lossd {
 namespace {
 
 // Fills `room`, which has one span for each declared output, in the order of their names.
-void WriteOutputs(const Loss& loss, const Scores& scores, std::span<const std::span<char>> room) {
+void WriteOutputs(const Loss& loss, Scores& scores, std::span<const std::span<char>> room) {
   const TensorMap outputs = loss.Outputs(scores);
   const auto& declared = loss.task().outputs;
   const auto matches = [](const auto& got, const auto& want) {
@@ -22,6 +23,7 @@ void WriteOutputs(const Loss& loss, const Scores& scores, std::span<const std::s
   for (const auto& [name, tensor] : outputs) {
     std::copy_n(static_cast<const char*>(tensor.data), tensor.bytes(), (to++)->data());
   }
+  Inspect(loss, outputs, scores);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "engine/loss_step.h"
 
 #include "base/fail.h"
+#include "engine/losses/bad_step.h"
 #include "engine/planner/budget.h"
 #include "engine/planner/execution.h"
 
@@ -66,6 +67,13 @@ void LossStep::NoteSampling(v1::Report& report) const {
   if (sampling_.obstacle) sampling.set_exact_because(*sampling_.obstacle);
 }
 
+void LossStep::NoteBadStep(const EngineContext& context, v1::Report& report) {
+  const Scores& scores = *formula_.scores();
+  if (context.served || noted_bad_step_ || !scores.inspected || !scores.bad) return;
+  noted_bad_step_ = true;
+  report.set_bad_step(Summary(Locate(task(), *scores.bad)));
+}
+
 EngineResult LossStep::Forward(const TensorMap& inputs, const EngineContext& context,
                                Backend& backend) {
   const ProfilerRange range(backend, "lossd forward");
@@ -77,6 +85,7 @@ EngineResult LossStep::Forward(const TensorMap& inputs, const EngineContext& con
     result = RunForward({inputs, context, backend, Allowed(bytes)});
   });
   NoteSampling(result.report);
+  NoteBadStep(context, result.report);
   result.loss = loss_;
   result.scores = formula_.scores();
   return result;
@@ -125,6 +134,7 @@ EngineGradients LossStep::Backward(const TensorMap& inputs, const TensorMap& ups
     gradients = RunBackward({inputs, context, *backend, Allowed(bytes)}, upstream);
   });
   NoteSampling(gradients.report);
+  NoteBadStep(context, gradients.report);
   if (sampling_.options && !sampling_.obstacle &&
       !gradients.report.sampling().has_entries_per_row()) {
     gradients.report.mutable_sampling()->set_entries_per_row(0);  // No row had a gradient.

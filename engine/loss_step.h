@@ -51,8 +51,11 @@ class LossStep : public EngineStep {
   int64_t DefaultBytes() const;
   int64_t Allowed(int64_t bytes) const;
   void NoteSampling(v1::Report& report) const;
+  // Sets Report.bad_step, at most once a step. Never waits.
+  void NoteBadStep(const EngineContext& context, v1::Report& report);
 
   Device device_;
+  bool noted_bad_step_ = false;
   TensorMap layouts_;  // the inputs that Backward reads again, without their memory
 };
 

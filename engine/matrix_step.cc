@@ -9,6 +9,7 @@
 #include "base/fail.h"
 #include "engine/lookup.h"
 #include "engine/loss_step.h"
+#include "engine/losses/bad_step.h"
 #include "engine/scorers/bound_model.h"
 #include "kernels/rows/gradient.h"
 
@@ -32,6 +33,7 @@ class MatrixStep : public LossStep {
       gradient = Allocated(call.backend, gradients_.at(input()));
     Run(call, formula_.UnitGrads("loss"), {}, MatrixOf(terms), MatrixOf(gradient), true);
     EngineResult result{loss_->Outputs(*formula_.scores()), Report()};
+    Inspect(*loss_, result.outputs, *formula_.scores());
     if (has_terms()) result.outputs["loss"] = terms;
     unit_gradient_ = gradient;
     return result;

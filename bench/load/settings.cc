@@ -7,8 +7,8 @@
 
 #include "base/fail.h"
 #include "base/size.h"
-#include "kernels/backend.h"
 #include "bench/load/losses.h"
+#include "kernels/backend.h"
 #include "lossd/engine.h"
 
 namespace lossd::load {
@@ -152,6 +152,7 @@ void AddNumber(CLI::App& app, const char* flag, Number& to, Number least, Number
 Settings ParseFlags(int argc, char** argv) {
   Settings to{.address = "127.0.0.1:50051"};
   to.client.run = "lossd-load";
+  to.client.training_metrics = false;
   std::string device = "auto";
   std::string workspace;
   std::string gradients = "hidden";
@@ -167,7 +168,8 @@ Settings ParseFlags(int argc, char** argv) {
   app.option_defaults()->always_capture_default()->group("Server");
   app.add_option("--address", to.address, "HOST:PORT or unix:PATH; a list spreads the clients")
       ->envname("LOSSD_ADDRESS");
-  app.add_option("--run", to.client.run, "The name on the server's dashboards");
+  app.add_option("--run", to.client.run, "Feeds the server's training metrics, under this name")
+      ->each([&](const std::string& /*name*/) { to.client.training_metrics = true; });
   app.add_option("--token", to.client.token, "The server's token")->envname("LOSSD_TOKEN");
   app.add_option("--tls-ca", to.client.tls.ca, "The file that the server's certificate chains to");
   app.add_option("--tls-cert", to.client.tls.cert, "This client's certificate file");

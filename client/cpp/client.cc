@@ -172,6 +172,7 @@ void Client::DropHead(const std::string& name, const Context& context) {
 void Client::Report(const v1::Training& training, const Context& context) {
   v1::ReportTrainingRequest request;
   request.set_run(session_->options().run);
+  request.set_rank(session_->replicas().rank());
   *request.mutable_training() = training;
   const std::shared_ptr<Connection> connection = session_->connection();
   if (!connection) Fail(Code::kUnavailable, "the server is away");

@@ -110,7 +110,8 @@ Result RemoteStep::Send(const std::shared_ptr<Connection>& connection, const Pre
   *call.mutable_execution() = request.execution;
   if (request.sampling) *call.mutable_sampling() = *request.sampling;
   call.set_run(session_->options().run);
-  if (!needs_.empty()) call.set_repeat(true);
+  call.set_rank(session_->replicas().rank());
+  if (!needs_.empty() || !session_->options().training_metrics) call.set_repeat(true);
   for (const auto& [name, dtype] : request.gradients) {
     (*call.mutable_gradients())[name].set_dtype(static_cast<v1::DType>(dtype));
   }

@@ -49,7 +49,8 @@ std::vector<std::string> SplitAddresses(const std::string& text) {
 }
 
 Replicas::Replicas(const std::string& addresses, std::optional<int> rank)
-    : order_(OrderFor(SplitAddresses(addresses), rank ? *rank : RankOfEnvironment())),
+    : rank_(rank ? *rank : RankOfEnvironment()),
+      order_(OrderFor(SplitAddresses(addresses), rank_)),
       several_(order_.size() > 1) {}
 
 std::vector<std::string> Replicas::InOrder() const {

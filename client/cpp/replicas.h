@@ -22,6 +22,7 @@ class Replicas {
 
   // In the order in which to try them.
   std::vector<std::string> InOrder() const;
+  int rank() const { return rank_; }
   bool several() const { return several_; }
   // From now on, a preferred address is tried first, and an avoided one last.
   void Prefer(const std::string& address);
@@ -41,6 +42,7 @@ class Replicas {
   std::optional<Seen> SeenElsewhere(const std::string& address, const std::string& name) const;
 
  private:
+  const int rank_;
   mutable Mutex mutex_;
   std::vector<std::string> order_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, Seen> heads_ ABSL_GUARDED_BY(mutex_);

@@ -16,6 +16,18 @@ groups:
           sum by (run) (rate(lossd_clip_ratio_sum_total[15m]))
           / (sum by (run) (rate(lossd_clip_ratio_weight_total[15m])) > 0)
 
+      - record: run:lossd_entropy:mean5m
+        expr: |
+          (
+            sum by (run) (rate(lossd_entropy_sum_total{sign="positive"}[5m]))
+            - sum by (run) (rate(lossd_entropy_sum_total{sign="negative"}[5m]))
+          ) / (sum by (run) (rate(lossd_entropy_weight_total[5m])) > 0)
+
+      - record: run:lossd_sampler_mismatch:mean5m
+        expr: |
+          sum by (run) (rate(lossd_sampler_mismatch_sum_total{sign="positive"}[5m]))
+          / (sum by (run) (rate(lossd_sampler_mismatch_weight_total[5m])) > 0)
+
       # KL starts at 0, so a multiple of its past alone would fire in every run's first hour.
       - alert: LossdKlSpike
         expr: |
@@ -42,6 +54,32 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Run {{ $labels.run }} has had a NaN or infinite result"
+
+      # One token is enough. The two halves are as above.
+      - alert: LossdRatioOutlier
+        expr: |
+          count by (run) (
+            increase(lossd_ratio_outliers_total[10m]) > 0
+            or (lossd_ratio_outliers_total > 0 unless last_over_time(lossd_ratio_outliers_total[1h] offset 10m))
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "Run {{ $labels.run }} has had an importance ratio above 1000 or below 0.001; lossd status names the token"
+
+      # Some models are always confident, and pretraining starts at ln V, so neither half is enough.
+      - alert: LossdEntropyCollapse
+        expr: |
+          run:lossd_entropy:mean5m < 0.5
+          and run:lossd_entropy:mean5m < 0.25 * max_over_time(run:lossd_entropy:mean5m[6h])
+        labels: {severity: warning}
+        annotations:
+          summary: 'Entropy of run {{ $labels.run }} is {{ printf "%.2g" $value }}, under a quarter of its peak of the last 6 hours'
+
+      - alert: LossdSamplerMismatch
+        expr: run:lossd_sampler_mismatch:mean5m > 0.1
+        labels: {severity: warning}
+        annotations:
+          summary: 'Trainer and sampler of run {{ $labels.run }} differ by {{ printf "%.2g" $value }} nats a token'
 
   - name: lossd-service
     rules:

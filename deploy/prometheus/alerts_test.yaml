@@ -60,6 +60,52 @@ tests:
             exp_annotations: {summary: Run first has had a NaN or infinite result}
       - {eval_time: 45m, alertname: LossdNonFiniteLoss}
 
+  - name: a new ratio outlier, not an old one
+    interval: 1m
+    input_series:
+      - {series: 'lossd_ratio_outliers_total{run="new"}', values: 0x29 1x30}
+      - {series: 'lossd_ratio_outliers_total{run="old"}', values: 0x4 1x55}
+    alert_rule_test:
+      - eval_time: 32m
+        alertname: LossdRatioOutlier
+        exp_alerts:
+          - exp_labels: {run: new, severity: warning}
+            exp_annotations: {summary: Run new has had an importance ratio above 1000 or below 0.001; lossd status names the token}
+
+  - name: entropy that collapses, not entropy that was always low or falls from ln V
+    interval: 1m
+    input_series:
+      - {series: 'lossd_entropy_sum_total{run="collapses", sign="positive"}', values: 0+800x20 16050+50x20}
+      - {series: 'lossd_entropy_sum_total{run="collapses", sign="negative"}', values: 0x41}
+      - {series: 'lossd_entropy_weight_total{run="collapses"}', values: 0+1000x41}
+      - {series: 'lossd_entropy_sum_total{run="low", sign="positive"}', values: 0+50x41}
+      - {series: 'lossd_entropy_sum_total{run="low", sign="negative"}', values: 0x41}
+      - {series: 'lossd_entropy_weight_total{run="low"}', values: 0+1000x41}
+      - {series: 'lossd_entropy_sum_total{run="pretrains", sign="positive"}', values: 0+11000x20 222000+2000x20}
+      - {series: 'lossd_entropy_sum_total{run="pretrains", sign="negative"}', values: 0x41}
+      - {series: 'lossd_entropy_weight_total{run="pretrains"}', values: 0+1000x41}
+    alert_rule_test:
+      - {eval_time: 20m, alertname: LossdEntropyCollapse}
+      - eval_time: 30m
+        alertname: LossdEntropyCollapse
+        exp_alerts:
+          - exp_labels: {run: collapses, severity: warning}
+            exp_annotations: {summary: "Entropy of run collapses is 0.05, under a quarter of its peak of the last 6 hours"}
+
+  - name: a sampler that disagrees, not one that only rounds otherwise
+    interval: 1m
+    input_series:
+      - {series: 'lossd_sampler_mismatch_sum_total{run="stale", sign="positive"}', values: 0+400x10}
+      - {series: 'lossd_sampler_mismatch_weight_total{run="stale"}', values: 0+1000x10}
+      - {series: 'lossd_sampler_mismatch_sum_total{run="rounds", sign="positive"}', values: 0+20x10}
+      - {series: 'lossd_sampler_mismatch_weight_total{run="rounds"}', values: 0+1000x10}
+    alert_rule_test:
+      - eval_time: 8m
+        alertname: LossdSamplerMismatch
+        exp_alerts:
+          - exp_labels: {run: stale, severity: warning}
+            exp_annotations: {summary: Trainer and sampler of run stale differ by 0.4 nats a token}
+
   - name: failures, not cancellations
     interval: 1m
     input_series:

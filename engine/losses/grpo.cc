@@ -107,6 +107,7 @@ class Grpo : public Loss {
     }
     if (inputs.Has("vllm_is_ratio")) {
       sampler_ = inputs.Spread("vllm_is_ratio", shape, per_sequence_or_token);
+      has_sampler_ = true;
     }
     ReadItems(inputs);
     ReadReference(inputs);
@@ -141,13 +142,38 @@ class Grpo : public Loss {
     // Over num_items_in_batch, the loss is only this call's share of its batch's.
     const double whole = over_items() ? AtLeastOne(items_) / live : 1;
     v1::Training training = ObserveWith(totals.loss * whole, scores);
-    if (!ratios.counts().empty()) *training.mutable_ratios() = std::move(ratios);
+    if (!ratios.counts().empty()) {
+      SetExtremes(scores, ratios);
+      *training.mutable_ratios() = std::move(ratios);
+    }
     v1::Means& means = *training.mutable_means();
     means.set_clip_ratio((totals.clipped_low + totals.clipped_high) / live);
     means.set_clip_ratio_low(totals.clipped_low / live);
     means.set_clip_ratio_high(totals.clipped_high / live);
     if (options_.beta() != 0) means.set_kl(totals.kl / live);
+    if (const auto mismatch = SamplerMismatch()) means.set_sampler_mismatch(*mismatch);
     return training;
+  }
+
+  // A value that is not finite comes first, and then the ratio that is furthest from 1.
+  std::optional<BadValue> FindBadValue(const Scores& scores) const override {
+    if (const auto bad = Loss::FindBadValue(scores)) return bad;
+    double furthest = std::log(kOutlierRatio);
+    std::optional<BadValue> outlier;
+    for (int64_t row = 0; row < task_.rows(); ++row) {
+      const int32_t at = task_.positions[row];
+      const double log_ratio = LogRatio(scores, row);
+      const double reference = reference_ ? (*reference_)[at] : 0;
+      if (std::isnan(log_ratio)) return BadValue{row, "old_per_token_logps", NAN};
+      if (!std::isfinite(reference)) return BadValue{row, "ref_per_token_logps", reference};
+      if (!std::isfinite(advantages_[at])) return BadValue{row, "advantages", advantages_[at]};
+      if (!std::isfinite(sampler_[at])) return BadValue{row, "vllm_is_ratio", sampler_[at]};
+      if (std::fabs(log_ratio) > furthest) {
+        furthest = std::fabs(log_ratio);
+        outlier = {row, "ratio", std::exp(log_ratio), true};
+      }
+    }
+    return outlier;
   }
 
  private:
@@ -239,6 +265,37 @@ class Grpo : public Loss {
     return logp - (old_ ? (*old_)[task_.positions[row]] : logp);
   }
 
+  // Of single tokens, even where the loss takes their mean over a sequence, which hides an outlier.
+  void SetExtremes(const Scores& scores, v1::Training::Ratios& ratios) const {
+    double least = INFINITY;
+    double most = -INFINITY;
+    for (int64_t row = 0; row < task_.rows(); ++row) {
+      least = std::fmin(least, LogRatio(scores, row));
+      most = std::fmax(most, LogRatio(scores, row));
+    }
+    ratios.set_min(std::exp(least));
+    ratios.set_max(std::exp(most));
+  }
+
+  // The mean of |ln vllm_is_ratio| a token. A sequence's ratio is the product of its tokens', so it
+  // counts once. A ratio of 0 is the trainer's mask, and says nothing of the mismatch's size.
+  std::optional<double> SamplerMismatch() const {
+    if (!has_sampler_) return std::nullopt;
+    double sum = 0;
+    int64_t tokens = 0;
+    int64_t begin = 0;
+    for (const int64_t end : ends_) {
+      for (int64_t row = begin; row < end; ++row) {
+        const double ratio = sampler_[task_.positions[row]];
+        if (ratio <= 0) continue;
+        ++tokens;
+        if (sampler_.per_position() || row == begin) sum += std::fabs(std::log(ratio));
+      }
+      begin = end;
+    }
+    return tokens > 0 ? std::optional(sum / tokens) : std::nullopt;
+  }
+
   // What a whole sequence shares: GSPO's mean log ratio, or vespo's u.
   double SequenceLogWeight(RowRange rows, const Scores& scores) const {
     double sum = 0;
@@ -322,6 +379,7 @@ class Grpo : public Loss {
   Options options_;
   Broadcast advantages_;
   Broadcast sampler_{1};
+  bool has_sampler_ = false;
   std::optional<Broadcast> old_;
   std::optional<Broadcast> reference_;
   double items_;

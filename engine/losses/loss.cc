@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "lossd/v1/telemetry.pb.h"
 
@@ -16,12 +17,35 @@ std::vector<int32_t> Task::LivePositions() const {
 
 v1::Training Loss::Observe(const Scores& scores) const {
   if (task_.reduced()) return ObserveWith(Convert<double>(Outputs(scores).at("loss"))[0], scores);
-  // A log-probability of -inf is no fault: the bias may ban a token.
-  v1::Training training;
-  training.set_non_finite(
-      std::ranges::any_of(scores.logp, [](float logp) { return std::isnan(logp); }) ||
-      std::ranges::any_of(scores.distil, [](const auto& row) { return !std::isfinite(row.soft); }));
-  return training;
+  return {};
+}
+
+std::optional<BadValue> Loss::FindBadValue(const Scores& scores) const {
+  const auto first = [](const char* quantity, const auto& rows, auto value_of) {
+    for (int64_t row = 0; row < std::ssize(rows); ++row) {
+      const float value = value_of(rows[row]);
+      if (!std::isfinite(value)) return std::optional<BadValue>({row, quantity, value});
+    }
+    return std::optional<BadValue>();
+  };
+  switch (task_.kind) {
+    case Task::Kind::kSoftmax: {
+      // The bias may ban a token. Its -inf is no fault as long as the trainer can still mask it.
+      const bool may_be_banned = !task_.outputs.contains("loss");
+      const auto checked = [=](float logp) { return may_be_banned && logp < 0 ? 0 : logp; };
+      const auto bad = first("logp", scores.logp, checked);
+      return bad ? bad : first("reference_logp", scores.reference_logp, checked);
+    }
+    case Task::Kind::kDistil: {
+      const auto bad = first("soft_loss", scores.distil, std::mem_fn(&DistilStats::soft));
+      if (bad || !task_.distillation.hard || task_.distillation.hard_weight == 0) return bad;
+      return first("hard_loss", scores.distil, std::mem_fn(&DistilStats::hard));
+    }
+    case Task::Kind::kLogits:
+      return first("logp", scores.stats, std::mem_fn(&RowStats::logp));
+    default:
+      return first("loss", scores.sums, std::identity());
+  }
 }
 
 v1::Training Loss::ObserveWith(double loss, const Scores& scores) const {

@@ -1,6 +1,7 @@
 // A loss is a formula over per-row statistics, in double precision on the host.
 #pragma once
 
+#include <atomic>
 #include <exception>
 #include <map>
 #include <memory>
@@ -88,6 +89,14 @@ struct Task {
   std::vector<int32_t> LivePositions() const;
 };
 
+// A value that makes a step a bad one.
+struct BadValue {
+  int64_t row;           // -1 if no one row is at fault
+  const char* quantity;  // a literal
+  double value;
+  bool outlier = false;  // an extreme importance ratio; otherwise the value is not finite
+};
+
 // What the engine found, by row.
 struct Scores {
   std::vector<float> logp;
@@ -100,6 +109,11 @@ struct Scores {
   // and the sum of the bias.
   std::vector<float> product_sums;
   float bias_sum = 0;
+
+  // Set by Inspect, perhaps on a GPU's stream. Whoever has not waited for the scores may read `bad`
+  // once `inspected` is true.
+  std::optional<BadValue> bad;
+  std::atomic<bool> inspected = false;
 
   // Set if the formula threw on a GPU's stream, after Forward had returned.
   std::exception_ptr failure;
@@ -135,6 +149,10 @@ class Loss {
   // output `loss` and the entropy. A loss that the trainer finishes gives no tokens and no means,
   // because the trainer reports them and the step must count once.
   virtual v1::Training Observe(const Scores& scores) const;
+
+  // The row to blame, if any, once all scores are ready. By default the first whose score is not
+  // finite. It runs in every step while a GPU waits, so it should only compare.
+  virtual std::optional<BadValue> FindBadValue(const Scores& scores) const;
 
  protected:
   // The default, with `loss` in place of the output. A sum is given as its mean, so that steps of

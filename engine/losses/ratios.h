@@ -1,4 +1,4 @@
-// The histogram of importance ratios that a step reports.
+// The histogram of importance ratios that a step reports, and their extremes.
 #pragma once
 
 #include <algorithm>
@@ -17,6 +17,10 @@ inline constexpr std::array kRatioBounds = {0.1,  0.25,  0.5,   0.7,  0.8,  0.9,
 // The most that one value adds to a running sum. A sum that had taken in 1e20 would round every
 // later step away.
 inline constexpr double kLargestSummand = 1e6;
+
+// A ratio above this, or below its inverse, is an outlier. A few updates, or another kernel's
+// rounding, move a rare token's probability by a factor of ten or so, but not by this much.
+inline constexpr double kOutlierRatio = 1e3;
 
 // Leaves NaN out.
 inline void AddRatio(double ratio, v1::Training::Ratios& ratios) {

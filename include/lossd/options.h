@@ -35,8 +35,10 @@ struct ClientOptions {
   std::string token = {};
   std::string run = {};  // the label of the training metrics
   TlsFiles tls = {};
-  // Chooses among several addresses. By default the environment's RANK, or else 0.
+  // Chooses among several addresses, and goes into the server's log of bad steps. By default the
+  // environment's RANK, or else 0.
   std::optional<int> rank = {};
+  bool training_metrics = true;  // false keeps the steps out of them, as suits a load test
 };
 
 // Bytes of tensors, over any transport.

@@ -99,7 +99,7 @@ void AddHeads(CLI::App& app) {
 
 void AddClientCommands(CLI::App& app, int& status) {
   CLI::App* show = app.add_subcommand("status", "Show what a server runs on and holds");
-  const auto target = AddTarget(*show, "address");
+  const auto target = AddTarget(*show, "address,--address");
   // A flag, so that it never takes the address for its value. Text, as a flag's number is whole.
   const auto seconds = std::make_shared<std::string>();
   const CLI::Option* watch =

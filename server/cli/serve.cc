@@ -55,7 +55,7 @@ void AddNumber(CLI::App& command, const std::string& flag, Number& target,
 void AddFlags(CLI::App& serve, Flags& flags) {
   ServerOptions& server = flags.server;
   serve.add_option("--config", flags.config, "A TOML file with these flags' names as keys");
-  serve.add_option("--listen", server.listen, "HOST:PORT (0 picks a port) or unix:PATH")
+  serve.add_option("--listen,--address", server.listen, "HOST:PORT (0 picks a port) or unix:PATH")
       ->capture_default_str();
   serve.add_option("--device", flags.device, "auto, cpu or cuda:N; a list shards the vocabulary")
       ->capture_default_str();

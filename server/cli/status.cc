@@ -10,6 +10,7 @@
 
 #include "base/fail.h"
 #include "base/size.h"
+#include "engine/losses/bad_step.h"
 #include "lossd/tensor.h"
 #include "server/telemetry/logging.h"
 
@@ -75,7 +76,7 @@ std::string RunLines(const Status& status, const Status* before) {
     return has ? fmt::format("{:.2f}%", 100 * value) : "";
   };
   Table table = {{"name", "steps", "tokens/s", "loss", "kl", "entropy", "clipped", "margin",
-                  "accuracy", "non-finite", "idle"}};
+                  "accuracy", "mismatch", "non-finite", "outliers", "idle"}};
   for (const v1::RunSummary& run : status.runs()) {
     const v1::Means& last = run.latest();
     table.push_back({run.name(), std::to_string(run.steps()), TokenRate(run, status, before),
@@ -84,10 +85,26 @@ std::string RunLines(const Status& status, const Status* before) {
                      share(last.has_clip_ratio(), last.clip_ratio()),
                      number(last.has_margin(), last.margin()),
                      share(last.has_accuracy(), last.accuracy()),
+                     number(last.has_sampler_mismatch(), last.sampler_mismatch()),
                      run.non_finite() > 0 ? std::to_string(run.non_finite()) : "",
+                     run.ratio_outliers() > 0 ? std::to_string(run.ratio_outliers()) : "",
                      fmt::format("{:.0f} s", run.idle_seconds())});
   }
   return Line("runs", status.runs_size()) + (status.runs().empty() ? "" : Aligned(table));
+}
+
+std::string BadStepLines(const Status& status) {
+  std::string text;
+  for (const v1::RunSummary& run : status.runs()) {
+    for (const v1::BadStep& step : run.bad_steps()) {
+      const std::string rank = step.rank() < 0 ? "" : fmt::format("  rank {}", step.rank());
+      text += Printable(fmt::format("  {}  step {}{}  request {}  {:.0f} s ago: {}", run.name(),
+                                    step.step(), rank, step.request_id(), step.age_seconds(),
+                                    Summary(step))) +
+              "\n";
+    }
+  }
+  return text.empty() ? "" : "bad steps\n" + text;
 }
 
 // `before` is an earlier status of the same process, or null.
@@ -120,7 +137,7 @@ std::string Page(const std::string& address, const Status& status, const Status*
                                            (status.forwards() - before->forwards()) / seconds,
                                            (status.tokens() - before->tokens()) / seconds));
   }
-  return text + RunLines(status, before) + HeadLines(status);
+  return text + RunLines(status, before) + BadStepLines(status) + HeadLines(status);
 }
 
 // A terminal is redrawn in place. Elsewhere, an empty line ends each page.

@@ -61,7 +61,9 @@ grpc::Status Service::ReportTraining(Rpc* rpc, const v1::ReportTrainingRequest* 
   return dispatcher_.Run("ReportTraining", *rpc, [&](ServerCall& call) {
     RefuseMalformed(*request, /*allow_nan=*/true);
     call.record.run = request->run();
-    state_.Observe(call.tenant, request->run(), request->training());
+    Origin origin{.tenant = call.tenant, .request_id = call.record.request_id};
+    if (request->has_rank()) origin.rank = request->rank();
+    state_.Observe(request->run(), request->training(), origin);
   });
 }
 

@@ -113,9 +113,10 @@ void ServerState::Reclaim() {
   worker.NoteFreed();
 }
 
-void ServerState::Observe(Tenant tenant, const std::string& run, const v1::Training& training) {
-  telemetry.Observe(run, training);
-  activity.AddRun(tenant, run);
+void ServerState::Observe(const std::string& run, const v1::Training& training,
+                          const Origin& origin) {
+  telemetry.Observe(run, training, origin);
+  activity.AddRun(origin.tenant, run);
 }
 
 v1::StatusResponse ServerState::Describe(Tenant tenant) {
@@ -157,7 +158,8 @@ v1::StatusResponse ServerState::Describe(Tenant tenant) {
   status.set_cache_misses(counts.misses);
   status.set_cache_evictions(counts.evictions);
 
-  activity.Describe(tenant, telemetry_ready_ ? telemetry.Runs() : std::vector<v1::RunSummary>(),
+  const auto only = tenant == kEveryone ? std::nullopt : std::optional(tenant);
+  activity.Describe(tenant, telemetry_ready_ ? telemetry.Runs(only) : std::vector<v1::RunSummary>(),
                     status);
   return status;
 }

@@ -28,7 +28,7 @@ class ServerState {
   void Reclaim();
 
   // Adds a step to a run's training metrics.
-  void Observe(Tenant tenant, const std::string& run, const v1::Training& training);
+  void Observe(const std::string& run, const v1::Training& training, const Origin& origin);
   // What a tenant may see; with kEveryone, all.
   v1::StatusResponse Describe(Tenant tenant);
 

@@ -14,8 +14,10 @@ struct OpenStep {
   std::vector<HeadPtr> heads;  // pins the stored weights that it reads
   std::vector<Charge> charges;
   std::string run;       // the label of its training metrics
-  bool repeat = false;   // it has been computed before, so it stays out of those
+  bool repeat = false;   // it stays out of those: see Call.repeat
   bool express = false;  // both passes run on the worker for small requests
+
+  std::optional<int64_t> rank;  // the trainer's
 
   // Set by Forward.
   std::shared_ptr<EngineStep> step;  // null if no gradient is wanted

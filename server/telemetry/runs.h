@@ -1,5 +1,5 @@
-// The training series of each run. `run` is the only label that clients choose, so runs are capped
-// in number and expire.
+// The training series of each run. Clients choose the names of runs and of their own values, which
+// become labels, so both are capped in number and expire.
 #pragma once
 
 #include <array>
@@ -9,6 +9,8 @@
 
 #include "base/mutex.h"
 #include "engine/losses/ratios.h"
+#include "server/telemetry/bad_steps.h"
+#include "server/telemetry/extremes.h"
 #include "server/telemetry/families.h"
 
 namespace lossd {
@@ -24,13 +26,18 @@ class RunTable {
 
   // A full table gives a new run the place of one that has been idle for this long.
   static constexpr double kYieldSeconds = 60;
+  // The names in Training.values, for each run.
+  static constexpr size_t kMostValues = 32;
 
   RunTable(int max_runs, double idle_seconds) : max_runs_(max_runs), idle_seconds_(idle_seconds) {}
 
   // Refuses impossible values. Drops the step if its run finds no place.
-  void Observe(const std::string& name, const v1::Training& training, Time now);
-  void ObserveSampling(const std::string& name, const v1::SamplingReport& report, Time now);
-  std::vector<v1::RunSummary> List(Time now);
+  void Observe(const std::string& name, const v1::Training& training, Time now,
+               const Origin& origin = {});
+  // `rows` were scored in the step's Forward.
+  void ObserveBackward(const std::string& name, int64_t rows, const v1::Report& report, Time now);
+  // With a tenant, leaves out the bad steps of the others.
+  std::vector<v1::RunSummary> List(Time now, std::optional<int64_t> tenant = {});
   void Collect(Families& out, Time now);
 
  private:
@@ -47,6 +54,15 @@ class RunTable {
     std::array<uint64_t, kRatioBounds.size() + 1> ratio_counts{};
     std::optional<double> ratio_sum;
     std::map<std::string, int64_t> sampling_outcomes;
+    RecentExtremes ratio_extremes;
+    std::map<std::string, double> values;  // the trainer's own, by label
+    BadSteps bad_steps;
+
+    // Sets the latest values, and adds the finite ones to the sums unless `weight` is 0.
+    void AddMeans(const v1::Means& means, double weight);
+    void AddRatios(const v1::Training::Ratios& ratios, bool counts, Time now);
+    // Refuses names beyond kMostValues, and then sets none.
+    void SetValues(const v1::Training& training);
   };
 
   void Expire(Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -57,6 +73,7 @@ class RunTable {
   Mutex mutex_;
   std::map<std::string, Run> runs_ ABSL_GUARDED_BY(mutex_);
   int64_t dropped_ ABSL_GUARDED_BY(mutex_) = 0;
+  BadSteps of_dropped_ ABSL_GUARDED_BY(mutex_);  // a run without a place still gets log lines
   std::optional<Time> warned_ ABSL_GUARDED_BY(mutex_);
 };
 

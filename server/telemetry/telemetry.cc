@@ -64,15 +64,18 @@ void Telemetry::Record(const CallRecord& call) {
   LogCall(call, parts_->options.slow_seconds);
 }
 
-void Telemetry::Observe(const std::string& run, const v1::Training& training) {
-  parts_->runs.Observe(run, training, Now());
+void Telemetry::Observe(const std::string& run, const v1::Training& training,
+                        const Origin& origin) {
+  parts_->runs.Observe(run, training, Now(), origin);
 }
 
-void Telemetry::ObserveSampling(const std::string& run, const v1::SamplingReport& report) {
-  parts_->runs.ObserveSampling(run, report, Now());
+void Telemetry::ObserveBackward(const std::string& run, int64_t rows, const v1::Report& report) {
+  parts_->runs.ObserveBackward(run, rows, report, Now());
 }
 
-std::vector<v1::RunSummary> Telemetry::Runs() { return parts_->runs.List(Now()); }
+std::vector<v1::RunSummary> Telemetry::Runs(std::optional<int64_t> tenant) {
+  return parts_->runs.List(Now(), tenant);
+}
 
 const std::string& Telemetry::address() const { return parts_->address; }
 

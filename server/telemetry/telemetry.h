@@ -11,6 +11,7 @@
 #include "lossd/error.h"
 #include "lossd/v1/service.pb.h"
 #include "lossd/v1/telemetry.pb.h"
+#include "server/telemetry/origin.h"
 
 namespace lossd {
 
@@ -67,13 +68,13 @@ class Telemetry {
   void Record(const CallRecord& call);
 
   // Adds a step to a run, where the empty name stands for "default". Refuses impossible values,
-  // and then changes nothing. What Loss::Observe returns is never refused.
-  void Observe(const std::string& run, const v1::Training& training);
-  // Of a Backward that asked for sampling.
-  void ObserveSampling(const std::string& run, const v1::SamplingReport& report);
+  // and then changes nothing. What Loss::Observe returns is never refused. Logs a bad step.
+  void Observe(const std::string& run, const v1::Training& training, const Origin& origin);
+  // `rows` were scored in the step's Forward.
+  void ObserveBackward(const std::string& run, int64_t rows, const v1::Report& report);
 
-  // By name.
-  std::vector<v1::RunSummary> Runs();
+  // By name. With a tenant, leaves out the bad steps of the others.
+  std::vector<v1::RunSummary> Runs(std::optional<int64_t> tenant);
 
   // With the port that was picked; empty if metrics are not served.
   const std::string& address() const;

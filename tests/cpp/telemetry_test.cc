@@ -80,6 +80,9 @@ TEST(RunTable, ImpossibleStepsAreRefusedAndChangeNothing) {
            {"tokens: 1 examples: 0", "examples: got 0"},
            {"tokens: 1 means {loss: 1 clip_ratio: 20}", "clip_ratio: got 20"},
            {"tokens: 1 means {accuracy: -0.5}", "accuracy: got -0.5"},
+           {"values {key: '' value: 1}", "values: got an empty name"},
+           {"bad_step {value: 1}", "bad_step.cause: got nothing"},
+           {"ratios {min: 2 max: 1 counts: [1," + zeros + "]}", "ratios.min: got 2"},
            {"tokens: 1 ratios {counts: [1]}", "ratios.counts: got 1 counts, want 20"},
            {"tokens: 1 ratios {counts: [-1," + zeros + "]}", "ratios.counts: got -1"},
            {"tokens: 1 ratios {sum: nan counts: [1," + zeros + "]}", "ratios.sum: got nan"}}) {
@@ -88,6 +91,29 @@ TEST(RunTable, ImpossibleStepsAreRefusedAndChangeNothing) {
                 FailsWith(Code::kInvalidArgument, message));
   }
   EXPECT_THAT(Names(table, 0), ElementsAre());
+}
+
+TEST(RunTable, BadStepsAreLoggedOnceInTenSecondsAndTheRestCounted) {
+  SetUpLogging("info", "text");
+  RunTable table(8, 100);
+  const auto logged_at = [&](int seconds) {
+    testing::internal::CaptureStderr();
+    table.Observe("", StepOf("bad_step {cause: NON_FINITE quantity: 'a\\nb'}"), At(seconds));
+    return testing::internal::GetCapturedStderr();
+  };
+  EXPECT_THAT(logged_at(0), HasSubstr("cause=non_finite quantity=a?b"));
+  EXPECT_EQ(logged_at(1) + logged_at(9), "");
+  EXPECT_THAT(logged_at(10), HasSubstr("suppressed=2"));
+  EXPECT_THAT(logged_at(20), Not(HasSubstr("suppressed")));
+}
+
+TEST(RecentExtremes, ASpikeStaysForAMinute) {
+  RecentExtremes extremes;
+  extremes.Add(0.5, 100, At(0));
+  extremes.Add(0.9, 2, At(60));
+  EXPECT_EQ(std::pair(extremes.min(), extremes.max()), std::pair(0.5, 100.0));
+  extremes.Add(1, 1, At(62));
+  EXPECT_EQ(std::pair(extremes.min(), extremes.max()), std::pair(0.9, 2.0));
 }
 
 TEST(BusyTime, OverlappingCallsCountOnceInAnyOrder) {

@@ -20,14 +20,14 @@ class Scrape:
             for name, labels, value in re.findall(r"^(\w+)(\{.*\})? (\S+)$", text, re.MULTILINE)
         ]
 
-    def values(self, name, **labels):
+    def values(self, name, /, **labels):
         return [
             value
             for found, has, value in self.samples
             if found == f"lossd_{name}" and labels.items() <= has.items()
         ]
 
-    def total(self, name, **labels):
+    def total(self, name, /, **labels):
         values = self.values(name, **labels)
         assert values, f"no series lossd_{name} {labels}"
         return sum(values)

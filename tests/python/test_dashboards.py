@@ -7,14 +7,14 @@ import re
 import shutil
 import subprocess
 import time
-import urllib.parse
 from pathlib import Path
 
 import pytest
 
 import lossd
 from draws import draw, plain_grpo
-from scrapes import Watched, fetch
+from prometheus import Prometheus
+from scrapes import Watched
 from servers import wait_until
 from test_sampling import sampled
 
@@ -33,39 +33,6 @@ QUERIES = [
 pytestmark = pytest.mark.skipif(not shutil.which("prometheus"), reason="needs prometheus")
 
 
-class Prometheus:
-    def __init__(self, target, folder):
-        config = (ROOT / "deploy/prometheus/prometheus.yaml").read_text()
-        config = config.replace("lossd:9464", target).replace("interval: 5s", "interval: 1s")
-        (folder / "prometheus.yaml").write_text(config.replace("interval: 15s", "interval: 1s"))
-        shutil.copy(ROOT / "deploy/prometheus/alerts.yaml", folder)
-        log = folder / "log"
-        flags = ["--config.file=prometheus.yaml", "--storage.tsdb.path=data"]
-        with log.open("w") as file:
-            self.process = subprocess.Popen(
-                ["prometheus", "--web.listen-address=127.0.0.1:0", *flags], cwd=folder, stderr=file
-            )
-        self.log = log
-
-    def wait(self):
-        wait_until(lambda: "ready to receive" in self.log.read_text(), 120)
-        self.address = re.search(r'"Listening on" address=(\S+)', self.log.read_text())[1]
-
-    def close(self):
-        self.process.kill()
-        self.process.wait()
-
-    def api(self, path, **arguments):
-        url = f"http://{self.address}/api/v1/{path}?{urllib.parse.urlencode(arguments)}"
-        return json.loads(fetch(url))["data"]
-
-    def query(self, expression, run=".+"):
-        """With the variables filled in as Grafana does."""
-        for name, value in {"$run": run, "$instance": ".+", "$__rate_interval": "5m"}.items():
-            expression = expression.replace(name, value)
-        return [float(each["value"][1]) for each in self.api("query", query=expression)["result"]]
-
-
 def expression_of(title):
     (expression,) = (query for _, panel, query in QUERIES if panel == title)
     return expression
@@ -79,6 +46,7 @@ def train(address):
         plain_grpo().run()
     with lossd.connect(address, run="reported"):
         lossd.report(tokens=100, clip_ratio=0.5, kl=-0.25, loss=math.nan)
+        lossd.report(tokens=100, sampler_mismatch=0.01, reward=1)
     with lossd.connect(address, run="policy"):
         return plain_grpo().run().outputs
 
@@ -129,13 +97,8 @@ def test_clip_ratio_and_kl_come_first_and_equal_what_the_client_got(stack):
 
 def test_a_nan_sets_off_its_alert_and_no_other(stack):
     _, prometheus, _ = stack
-
-    def firing():
-        alerts = prometheus.api("alerts")["alerts"]
-        return [alert["labels"] for alert in alerts if alert["state"] == "firing"]
-
     want = {"alertname": "LossdNonFiniteLoss", "run": "reported", "severity": "critical"}
-    assert wait_until(firing) == [want]
+    assert wait_until(prometheus.firing) == [want]
 
 
 def test_promtool_finds_nothing_in_the_metrics(stack):

@@ -230,3 +230,10 @@ def test_the_manual_lists_every_flag():
     manual = (ROOT / "docs/load.md").read_text()
     flags = set(re.findall(r"--[a-z-]+", shown)) - {"--help", "--version"}
     assert flags <= set(re.findall(r"`(--[a-z-]+)", manual))
+
+
+def test_it_feeds_the_training_metrics_only_under_a_name(server):
+    load(address=server.address, loss="grpo")
+    assert "run=" not in server.scrape().text
+    load(address=server.address, loss="grpo", run="shown")
+    assert server.scrape().total("run_steps_total", run="shown") > 0

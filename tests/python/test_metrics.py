@@ -73,6 +73,7 @@ def test_grpo_gives_every_policy_series(server, run):
     assert buckets == [(bound, (ratio <= bound).sum()) for bound, _ in buckets]
 
 
+@pytest.mark.filterwarnings("ignore:.*num_items_in_batch. unread")
 @pytest.mark.parametrize("loss_type", ["dapo", "cispo", "bnpo"])
 def test_micro_batches_average_to_their_whole_batch(server, run, loss_type):
     case = plain_grpo(sizes=Sizes(6, 9, 24, 131), loss_type=loss_type)

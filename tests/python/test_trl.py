@@ -205,7 +205,12 @@ def test_three_steps_match_full_logits_and_the_server_gets_what_trl_logs(
     with Watched(device=device) as server, lossd.connect(server.address, run="trl") as client:
         log = assert_trains_as_on_full_logits(lambda: make(kind, device=device), monkeypatch)
         (run,) = client.status()["runs"]
-        weight = server.scrape().total("loss_weight_total", run="trl")
+        scrape = server.scrape()
+    weight = scrape.total("loss_weight_total", run="trl")
+    if kind in ("GRPO", "RLOO"):
+        assert scrape.total("importance_ratio_count") == run["tokens"]
+        assert scrape.total("importance_ratio_min") < 1 < scrape.total("importance_ratio_max")
+        assert scrape.total("trainer_value", name="reward") == pytest.approx(log[2]["reward"])
     if kind == "GRPO":
         assert log[1]["kl"] > 0
         assert log[1]["clip_ratio/region_mean"] > 0

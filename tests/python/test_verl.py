@@ -124,7 +124,7 @@ def test_heads_that_the_hook_would_get_wrong_are_refused(fuse):
         model(input_ids=tiny.batch()["input_ids"], return_dict=True)
 
 
-def ppo_step(model, with_reference):
+def ppo_step(model, with_reference, outlier=False):
     """One of a global batch's two micro-batches: three prompts of 4 tokens, and 5 in response."""
     torch.manual_seed(0)
     ids = tiny.batch()["input_ids"]
@@ -139,6 +139,10 @@ def ppo_step(model, with_reference):
         "old_log_probs": logp + torch.randn(3, 5) / 2,
         "advantages": torch.randn(3, 5),
     }
+    fields["rollout_log_probs"] = fields["old_log_probs"] + 0.25
+    if outlier:
+        live[2, 1] = True
+        fields["old_log_probs"][2, 1] = logp[2, 1] - 12
     if with_reference:
         fields["ref_log_prob"] = logp + torch.randn(3, 5) / 4
     data = TensorDict(fields, batch_size=3)
@@ -164,10 +168,23 @@ def test_the_server_gets_clip_ratio_and_kl(with_reference, fuse, shared_server):
     assert (run["steps"], run["tokens"]) == (1, tokens)
     assert 0 < run["latest"]["clip_ratio"] == metrics["actor/pg_clipfrac"].aggregate()
     assert run["latest"]["entropy"] == pytest.approx(entropy)
+    assert run["latest"]["sampler_mismatch"] == pytest.approx(0.25)
     if with_reference:
         assert run["latest"]["kl"] == pytest.approx(2 * metrics["kl_loss"].aggregate())
     else:
         assert not run["latest"].get("kl")
+
+
+def test_an_outlier_among_verls_ratios_is_named(fuse, shared_server):
+    model, token_id = fuse(tiny.model()), tiny.batch()["input_ids"][2, 5]
+    with pytest.warns(lossd.BadStepWarning, match=f"sequence 2, position 1, token id {token_id}$"):
+        ppo_step(model, False, outlier=True)
+    with lossd.connect(shared_server("cpu").address, run="verl-outlier") as client:
+        ppo_step(model, False, outlier=True)
+        (run,) = (run for run in client.status()["runs"] if run["name"] == "verl-outlier")
+    (step,) = run["bad_steps"]
+    assert (step["sequence"], step["position"], step["token_id"]) == (2, 1, token_id)
+    assert step["value"] == pytest.approx(torch.e**12, rel=1e-4)
 
 
 def test_it_says_when_it_is_first_used_and_when_it_is_not(fuse, monkeypatch, capsys):

@@ -39,11 +39,30 @@ const EnumValueDescriptor* Choice(const FieldDescriptor& field, nb::handle value
 
 void Set(Message& message, const FieldDescriptor& field, nb::handle value) {
   const auto& reflection = *message.GetReflection();
+  if (field.is_map()) {
+    for (const auto [key, item] : nb::cast<nb::dict>(value)) {
+      Message& entry = *reflection.AddMessage(&message, &field);
+      Set(entry, *field.message_type()->map_key(), key);
+      Set(entry, *field.message_type()->map_value(), item);
+    }
+    return;
+  }
   switch (field.cpp_type()) {
+    case FieldDescriptor::CPPTYPE_STRING: {
+      std::string text;
+      if (!nb::try_cast(value, text)) Mismatch(field, value, "text");
+      return reflection.SetString(&message, &field, std::move(text));
+    }
     case FieldDescriptor::CPPTYPE_DOUBLE:
       return reflection.SetDouble(&message, &field, As<double>(field, value, "a number"));
     case FieldDescriptor::CPPTYPE_INT64:
-      return reflection.SetInt64(&message, &field, As<int64_t>(field, value, "an integer"));
+      if (!field.is_repeated()) {
+        return reflection.SetInt64(&message, &field, As<int64_t>(field, value, "an integer"));
+      }
+      for (const nb::handle item : value) {
+        reflection.AddInt64(&message, &field, As<int64_t>(field, item, "an integer"));
+      }
+      return;
     case FieldDescriptor::CPPTYPE_UINT64:
       return reflection.SetUInt64(&message, &field, As<uint64_t>(field, value, "a count"));
     case FieldDescriptor::CPPTYPE_BOOL:

@@ -8,6 +8,7 @@
 
 #include "base/size.h"
 #include "client/python/binding/calls.h"
+#include "engine/losses/ratios.h"
 #include "engine/losses/registry.h"
 #include "lossd/engine.h"
 #include "lossd/error.h"
@@ -64,6 +65,10 @@ NB_MODULE(_core, module) {        // NOLINT(performance-unnecessary-value-param)
   nb::register_exception_translator(Translate);
 
   module.attr("version") = LOSSD_VERSION;
+  module.attr("means") = nb::list(ToDict(v1::Means()).keys());
+  module.attr("ratio_bounds") = std::vector(kRatioBounds.begin(), kRatioBounds.end());
+  module.attr("largest_summand") = kLargestSummand;
+  module.attr("outlier_ratio") = kOutlierRatio;
   nb::enum_<Interrupts::Mode>(module, "Interrupts")
       .value("NONE", Interrupts::Mode::kNone)
       .value("HANDLERS", Interrupts::Mode::kHandlers)

@@ -9,11 +9,20 @@ from typing import TYPE_CHECKING
 
 from lossd import _core
 from lossd.client import Client, connect, report
-from lossd.errors import Error, InvalidArgumentError, LossdWarning
+from lossd.errors import BadStepWarning, Error, InvalidArgumentError, LossdWarning
 from lossd.head import Head
 
 __version__ = _core.version
-__all__ = ["Client", "Error", "Head", "InvalidArgumentError", "LossdWarning", "connect", "report"]
+__all__ = [
+    "BadStepWarning",
+    "Client",
+    "Error",
+    "Head",
+    "InvalidArgumentError",
+    "LossdWarning",
+    "connect",
+    "report",
+]
 
 if TYPE_CHECKING:
     from lossd import hf as hf

@@ -15,6 +15,11 @@ DeviceContext: TypeAlias = tuple[int, int, Callable[[int], tuple[Tensor, int] | 
 Message: TypeAlias = dict[str, Any]
 
 version: str
+means: list[str]  # the fields of `Means` in telemetry.proto
+# The constants of engine/losses/ratios.h.
+ratio_bounds: list[float]
+largest_summand: float
+outlier_ratio: float
 
 class Interrupts(enum.Enum):
     NONE = 0  # the call cannot be interrupted

@@ -12,11 +12,11 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lossd import _core
-from lossd.errors import Error, InvalidArgumentError, LossdWarning
+from lossd.errors import BadStepWarning, Error, InvalidArgumentError, LossdWarning
 
 if TYPE_CHECKING:
     import torch
@@ -368,24 +368,48 @@ def executor(device: int = -1, client: Client | None = None) -> _core.Executor:
 
 
 def report(
-    *, tokens: int | Tensor, examples: int | None = None, **means: float | Tensor | None
+    *,
+    tokens: int | Tensor | None = None,
+    examples: int | None = None,
+    **means: float | Tensor | None,
 ) -> None:
     """Adds a step that the trainer computed itself to the server's training metrics.
 
-    The keywords are averages over the step's live `tokens`, or over its `examples` if it has pairs:
-    loss, kl, entropy, clip_ratio, clip_ratio_low, clip_ratio_high, margin and accuracy. In process
-    it does nothing. A server that cannot be reached gives a warning, not an error.
+    These keywords are averages over the step's live `tokens`, or over its `examples` if it has
+    pairs: loss, kl, entropy, clip_ratio, clip_ratio_low, clip_ratio_high, margin, accuracy and
+    sampler_mismatch. Any other, such as reward or grad_norm, is one of the trainer's own values, of
+    which a run may have 32. Those need no `tokens`, and without them no step is counted.
+
+    In process it does nothing. A server that cannot be reached gives a warning, not an error.
     """
-    if not remote():
-        return
-    values = {name: _number(name, value) for name, value in means.items() if value is not None}
-    training = {"tokens": round(_number("tokens", tokens)), "examples": examples, "means": values}
+    if remote():
+        report_step(tokens, examples, means, {})
+
+
+def report_step(
+    tokens: object, examples: int | None, given: Mapping[str, object], fields: Mapping[str, object]
+) -> None:
+    """`report`, with more `fields` of the message `Training` in telemetry.proto."""
+    values = {name: _number(name, value) for name, value in given.items() if value is not None}
+    means = {name: values.pop(name) for name in _core.means if name in values}
+    if means and tokens is None:
+        raise InvalidArgumentError(f"tokens: got None, want the count that {min(means)} is over")
+    count = None if tokens is None else round(_number("tokens", tokens))
+    training = {"tokens": count, "examples": examples, "means": means, "values": values, **fields}
     try:
         _current_client()._stub.report(training, interrupts())
     except InvalidArgumentError:
         raise
     except Error as error:
         warnings.warn(f"lossd.report was lost: {error.code}", LossdWarning, stacklevel=2)
+
+
+def warn_of_bad_step(summary: str) -> None:
+    """Says in process what a server would log. The empty summary is a healthy step's."""
+    if summary:
+        rank = _rank(None)
+        where = f"rank {os.environ.get('RANK', 0) if rank is None else rank}"
+        warnings.warn(f"bad step on {where}: {summary}", BadStepWarning, stacklevel=2)
 
 
 def _number(name: str, value: Any) -> float:

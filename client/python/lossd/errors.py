@@ -51,6 +51,10 @@ class LossdWarning(UserWarning):
     """An option or input was accepted but does not do what its presence suggests."""
 
 
+class BadStepWarning(LossdWarning):
+    """A step in this process had a non-finite value or an extreme importance ratio."""
+
+
 def from_core(number: int, message: bytes) -> Error:
     """The exception for an error of the C++ core."""
     code = _CODES.get(number, Error.code)

@@ -23,6 +23,7 @@ from lossd._trainers import head, matching, named
 from lossd._trainers.deferral import DryRun, HeadSpec
 from lossd._trainers.logits import Operands, Transform
 from lossd._trainers.patching import require_parameters, set_to
+from lossd._trainers.ratios import StepRatios
 from lossd.errors import InvalidArgumentError, LossdWarning
 from lossd.torch import logprobs
 from lossd.torch._compiler import uncompiled
@@ -169,8 +170,7 @@ def _reporting(ppo_loss: Callable[..., Any]) -> Callable[..., Any]:
         result = ppo_loss(config, model_output, data, dp_group)
         if not _used:
             warnings.warn(_UNUSED, LossdWarning, stacklevel=1)
-        if client.remote():
-            _report(config, model_output, data, result[1])
+        _report(config, model_output, data, result[1])
         return result
 
     return loss
@@ -178,27 +178,34 @@ def _reporting(ppo_loss: Callable[..., Any]) -> Callable[..., Any]:
 
 @torch.no_grad()
 def _report(config: Any, model_output: Any, data: Any, metrics: dict[str, Any]) -> None:
-    """Reports this micro-batch's means. verl's own are divided by the global batch's tokens."""
-    padded = data.select("response_mask", "ref_log_prob", strict=False).to_padded_tensor()
-    live = padded["response_mask"].bool()
-    if not live.any():
-        return
+    """Reports this micro-batch's means. verl's own are divided by the global batch's tokens.
 
-    def of_responses(name: str) -> Tensor:
-        values: Tensor = losses.no_padding_2_padding(model_output[name], data)
-        return values[live].float()
+    In process it only looks for an outlier among the ratios.
+    """
+    names = ["response_mask", "responses", "old_log_probs"]
+    if client.remote():
+        names += ["ref_log_prob", "rollout_log_probs"]
+    padded = data.select(*names, strict=False).to_padded_tensor()
+    live = padded["response_mask"].bool()
+    logp = losses.no_padding_2_padding(model_output["log_probs"], data).float()
+    ratios = StepRatios()
+    ratios.add(logp - padded["old_log_probs"], live, padded.get("responses", None))
+    if not client.remote() or not live.any():
+        return
 
     means = {}
     if "actor/pg_clipfrac" in metrics:
         means["clip_ratio"] = metrics["actor/pg_clipfrac"].aggregate()
     if model_output.get("entropy") is not None:
-        means["entropy"] = of_responses("entropy").mean()
+        entropy = losses.no_padding_2_padding(model_output["entropy"], data)
+        means["entropy"] = entropy[live].float().mean()
     if "ref_log_prob" in padded:
         reference = padded["ref_log_prob"][live]
-        means["kl"] = losses.kl_penalty(
-            of_responses("log_probs"), reference, config.kl_loss_type
-        ).mean()
-    client.report(tokens=int(live.sum()), **means)
+        means["kl"] = losses.kl_penalty(logp[live], reference, config.kl_loss_type).mean()
+    if "rollout_log_probs" in padded:
+        gaps = padded["old_log_probs"] - padded["rollout_log_probs"]
+        means["sampler_mismatch"] = gaps[live].float().abs().mean()
+    client.report_step(live.sum(), None, means, ratios.fields())
 
 
 def _rebind(original: Callable[..., Any], replacement: Callable[..., Any]) -> None:

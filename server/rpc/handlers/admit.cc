@@ -41,6 +41,7 @@ std::shared_ptr<OpenStep> AdmitStep(ServerCall& call, const v1::Call& message, c
   auto open = std::make_shared<OpenStep>();
   open->run = message.run();
   open->repeat = message.repeat();
+  if (message.has_rank()) open->rank = message.rank();
   Request& request = open->request;
   request = {.loss = message.loss(), .inputs = {}, .execution = message.execution()};
   if (message.has_sampling()) request.sampling = message.sampling();

@@ -1,5 +1,6 @@
 #include "server/rpc/handlers/passes.h"
 
+#include "engine/losses/bad_step.h"
 #include "engine/losses/registry.h"
 #include "engine/planner/execution.h"
 #include "server/shard/leader.h"
@@ -79,13 +80,18 @@ void RecordForward(ServerCall& call, const OpenStep& open, const EngineResult& r
   if (!open.repeat) {
     v1::Training training = result.loss->Observe(*result.scores);
     training.set_evaluation(open.request.gradients.empty());
-    call.server.Observe(call.tenant, open.run, training);
+    if (const auto& bad = result.scores->bad) {
+      *training.mutable_bad_step() = Locate(result.loss->task(), *bad);
+    }
+    call.server.Observe(open.run, training, {call.tenant, open.rank, call.record.request_id});
   }
   call.server.activity.AddForward(call.tenant, call.record.tokens);
 }
 
 void RecordBackward(ServerCall& call, const OpenStep& open, const v1::Report& report) {
-  if (report.has_sampling()) call.server.telemetry.ObserveSampling(open.run, report.sampling());
+  if (open.request.gradients.empty()) return;  // a Compute that had no Backward
+  call.server.telemetry.ObserveBackward(open.run, open.repeat ? 0 : open.loss->task().rows(),
+                                        report);
 }
 
 }  // namespace lossd

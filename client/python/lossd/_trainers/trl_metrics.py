@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lossd import client
 from lossd._trainers.patching import replaced
+from lossd._trainers.ratios import StepRatios
 
 # TRL's name, and the keyword of `lossd.report`. Of two names with one keyword, the later wins.
 _NAMES = {
@@ -26,7 +27,12 @@ _NAMES = {
     "rewards/margins": "margin",
     "mean_token_accuracy": "accuracy",
     "rewards/accuracies": "accuracy",
+    "sampling/sampling_logp_difference/mean": "sampler_mismatch",
+    "reward": "reward",
+    "reward_std": "reward_std",
 }
+# The method that gives GRPO and RLOO their completions' log-probabilities, as its first result.
+_SCORING = "_get_per_token_logps_and_entropies"
 
 
 def _live_tokens(inputs: Mapping[str, Tensor]) -> Tensor:
@@ -36,6 +42,18 @@ def _live_tokens(inputs: Mapping[str, Tensor]) -> Tensor:
         return (inputs["completion_mask"] * inputs.get("tool_mask", 1)).count_nonzero()
     labels = inputs["shift_labels"] if "shift_labels" in inputs else inputs["labels"][..., 1:]
     return (labels != -100).sum()
+
+
+def _add_ratios(ratios: StepRatios, logp: Tensor, inputs: Mapping[str, Tensor]) -> None:
+    if "completion_mask" not in inputs or logp.shape != inputs["completion_mask"].shape:
+        return  # a subclass with batches of its own
+    mask = inputs["completion_mask"] * inputs.get("tool_mask", 1)
+    if "old_logps" in inputs:
+        # RLOO keeps only each sequence's sum, so its tokens share their mean log ratio, as in GSPO.
+        total = torch.where(mask != 0, logp, 0).sum(1) - inputs["old_logps"]
+        ratios.add((total / mask.sum(1).clamp(min=1))[:, None].expand_as(logp), mask, None)
+    elif (old := inputs.get("old_per_token_logps")) is not None or client.remote():
+        ratios.add(logp - (logp if old is None else old), mask, inputs["completion_ids"])
 
 
 class _LogReader:
@@ -68,11 +86,14 @@ class _StepMetrics:
         self.examples = 0  # pairs or sequences, for a preference loss
         self.loss: Tensor | float = 0.0
         self.values: dict[str, list[float]] = collections.defaultdict(list)  # by TRL's name
+        self.ratios = StepRatios()
 
     def report(self) -> None:
         means = {_NAMES[name]: statistics.fmean(v) for name, v in self.values.items() if v}
         examples = self.examples or None
-        client.report(tokens=int(self.tokens), examples=examples, loss=self.loss, **means)
+        client.report_step(
+            self.tokens, examples, {"loss": self.loss, **means}, self.ratios.fields()
+        )
 
 
 @contextlib.contextmanager
@@ -84,6 +105,15 @@ def reporting(trainer: Any, rows_per_example: int | None) -> Iterator[None]:
     """
     compute_loss, backward = trainer.compute_loss, trainer.accelerator.backward
     step, log = _StepMetrics(), _LogReader(trainer)
+    score = getattr(trainer, _SCORING, None)
+    trained: list[Tensor] = []  # the log-probabilities that the running `compute_loss` trains on
+
+    def scoring(*args: Any, **kwargs: Any) -> Any:
+        assert score is not None
+        results = score(*args, **kwargs)
+        if results[0].requires_grad:
+            trained[:] = [results[0].detach()]
+        return results
 
     @functools.wraps(compute_loss)
     def counting(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -91,7 +121,11 @@ def reporting(trainer: Any, rows_per_example: int | None) -> Iterator[None]:
             step.tokens = step.tokens + _live_tokens(inputs)
             if rows_per_example is not None:
                 step.examples += len(inputs["completion_mask"]) // rows_per_example
-        return compute_loss(model, inputs, *args, **kwargs)
+        trained.clear()
+        loss = compute_loss(model, inputs, *args, **kwargs)
+        if trained:  # TRL has just waited for its own metrics, so this stalls no GPU
+            _add_ratios(step.ratios, trained.pop(), inputs)
+        return loss
 
     @functools.wraps(backward)
     def finishing(loss: Tensor, **kwargs: Any) -> None:
@@ -102,12 +136,16 @@ def reporting(trainer: Any, rows_per_example: int | None) -> Iterator[None]:
             for name, values in logged.items():
                 step.values[name] += values
             step.loss = step.loss + loss.detach()  # Trainer has scaled it for accumulation
-            if trainer.accelerator.sync_gradients:
-                finished, step = step, _StepMetrics()
+        if trainer.accelerator.sync_gradients:
+            finished, step = step, _StepMetrics()
+            if client.remote():
                 finished.report()
 
     with (
         replaced(trainer, "compute_loss", counting),
         replaced(trainer.accelerator, "backward", finishing),
+        replaced(trainer, _SCORING, functools.wraps(score)(scoring))
+        if score
+        else contextlib.nullcontext(),
     ):
         yield

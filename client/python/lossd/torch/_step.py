@@ -80,6 +80,7 @@ class _Call:
             self.warnings = [each for each in self.warnings if not each.startswith(replaced)]
             head._follow()
         sampling.warn_if_exact(report["sampling"])
+        client.warn_of_bad_step(report["bad_step"])
         if self.trace:
             self.trace.forward.append(tracing.Report(**report))
         self.outputs = list(outputs)
@@ -155,6 +156,7 @@ class _Call:
             _tensors.views(prepared), _tensors.views(grad_outputs), context, interrupts
         )
         sampling.note_backward(report["sampling"])
+        client.warn_of_bad_step(report["bad_step"])
         if self.trace:
             self.trace.backward.append(tracing.Report(**report))
         return {name: _tensors.from_core(value, self.device) for name, value in results.items()}

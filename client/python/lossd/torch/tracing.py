@@ -22,6 +22,7 @@ class Report:
     workspace_bytes: int
     stages: dict[str, float] | None = dataclasses.field(default=None, compare=False)
     sampling: dict[str, Any] | None = dataclasses.field(default=None, compare=False)
+    bad_step: str = dataclasses.field(default="", compare=False)
 
 
 @dataclasses.dataclass
