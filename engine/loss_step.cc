@@ -50,11 +50,12 @@ LossStep::LossStep(std::unique_ptr<Loss> loss, const Request& request,
 
 int64_t LossStep::DefaultBytes() const {
   if (execution_.workspace_bytes() > 0) return execution_.workspace_bytes();
-  int64_t bytes = 0;
+  int64_t narrow = 0;
+  int64_t wide = 0;
   for (const auto& [name, gradient] : gradients_) {
-    if (gradient.dtype != DType::kF32) bytes += gradient.held_bytes();
+    (gradient.dtype == DType::kF32 ? wide : narrow) += gradient.held_bytes();
   }
-  return DefaultWorkspace(bytes, task().kind == Task::Kind::kDistil);
+  return DefaultWorkspace(narrow, wide, task().kind == Task::Kind::kDistil);
 }
 
 int64_t LossStep::Allowed(int64_t bytes) const {

@@ -9,11 +9,12 @@ constexpr int64_t kMiB = 1 << 20;
 
 }  // namespace
 
-// A head that sums its gradients in fp32 while it walks over chunks of logits needs this much too,
-// so the default costs a trainer no more than the chunked head that it would otherwise use. With a
-// teacher, a chunk has two models' fp32 logits.
-int64_t DefaultWorkspace(int64_t narrow_bytes, bool has_teacher) {
-  return std::max(2 * narrow_bytes + (has_teacher ? 1024 : 192) * kMiB, 512 * kMiB);
+// A head that walks over chunks of logits needs this much too, so the default costs a trainer no
+// more than the head that it would otherwise use: fp32 sums for each 16-bit gradient, a cast slice
+// of an fp32 weight, and a chunk. With a teacher, a chunk has two models' fp32 logits.
+int64_t DefaultWorkspace(int64_t narrow_bytes, int64_t wide_bytes, bool has_teacher) {
+  const int64_t chunk = (has_teacher ? 1024 : 192) * kMiB;
+  return std::max(2 * narrow_bytes + wide_bytes / 8 + chunk, 384 * kMiB);
 }
 
 Reserve PlanReserve(const GemmNeeds& needs, const DeviceProfile& device, int64_t workspace,

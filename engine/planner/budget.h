@@ -7,8 +7,8 @@
 
 namespace lossd {
 
-// If no limit has been set. `narrow_bytes` is the size of the step's 16-bit gradients.
-int64_t DefaultWorkspace(int64_t narrow_bytes, bool has_teacher);
+// If no limit has been set. The sizes are those of the step's 16-bit and fp32 gradients.
+int64_t DefaultWorkspace(int64_t narrow_bytes, int64_t wide_bytes, bool has_teacher);
 
 struct GemmNeeds {
   int64_t cast_bytes = 0;      // of all weights that are not of their compute type, once cast

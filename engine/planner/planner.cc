@@ -111,12 +111,13 @@ double RecomputeWaste(const Problem& p) {
   return p.costs.gemms + 0.1 + 0.25 * p.costs.tile_per_entry * p.device.accumulate_depth / p.width;
 }
 
-// Each chunk but the first also rereads the fp32 weight gradient, about half hidden behind its
-// GEMM.
+// Each chunk also rereads the fp32 weight gradient, mostly hidden behind its GEMM, and Backward
+// rounds that gradient in a pass of its own.
 double ChunkWaste(const Problem& p, const Tiling& tiling) {
-  const double rereading = p.weight_gradient ? p.device.accumulate_depth / 2.0 : 0;
+  const double depth = p.weight_gradient ? p.device.accumulate_depth : 0;
+  const double hidden = tiling.chunk_rows >= 2 * depth ? 0.85 : 0.5;
   return p.costs.gemms * PassWaste(p, tiling.score_rows) + PassWaste(p, tiling.chunk_rows) +
-         rereading / tiling.chunk_rows;
+         (1 - hidden) * depth / tiling.chunk_rows + 0.6 * depth / p.rows;
 }
 
 double Waste(const Problem& p, const Tiling& tiling) {
@@ -190,7 +191,9 @@ std::optional<Tiling> FitKeepPart(const Problem& p, int64_t workspace, bool forc
   const int64_t least_rows =
       Capped(std::min({p.rows, p.costs.best_rows / 4, p.device.ample_rows}), limits.max_rows());
   const int64_t forward = workspace + p.gradient_bytes;
-  const int64_t most = (forward - std::max(sums, least_rows * p.costs.score_per_row)) / column;
+  const int64_t most = std::min(forward - least_rows * p.costs.score_per_row,
+                                (limits.borrow() ? forward : workspace) - sums) /
+                       column;
   if (sums > workspace || room <= 0 || most <= 0) return {};
 
   // Rows are padded to whole lines.

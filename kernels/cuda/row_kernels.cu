@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/backend.h"
+#include "kernels/cuda/convert.h"
 #include "kernels/cuda/team.cuh"
 #include "kernels/rows/all.h"
 
@@ -64,6 +65,8 @@ void Launch(const Kernel& kernel, const Gpu& gpu, cudaStream_t stream) {
 }  // namespace
 
 void CudaBackend::Dispatch(RowKernel kernel) {
+  const auto* combine = std::get_if<const CombineRows*>(&kernel);
+  if (combine != nullptr && TryNarrow(**combine, stream_)) return;
   std::visit([this](const auto* chosen) { Launch(*chosen, gpu_, stream_); }, kernel);
 }
 

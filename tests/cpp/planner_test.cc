@@ -1,6 +1,7 @@
 #include "engine/planner/planner.h"
 
 #include "base/size.h"
+#include "engine/planner/budget.h"
 #include "kernels/cuda/hopper/profile.h"
 #include "tests/cpp/helpers.h"
 
@@ -78,6 +79,23 @@ TEST(PlannerTest, RecomputesTwiceOnlyTheRowsWhoseSumsDoNotFit) {
   const int64_t summed = PlanSweep(Training(1'000'000), 512 * kMiB, {}).summed_rows;
   EXPECT_GT(summed, 500'000);
   EXPECT_LT(summed, 1'000'000);
+}
+
+TEST(PlannerTest, HoldsNoMoreThanTheWorkspaceIfItMayNotBorrow) {
+  Problem problem = Training(16'384);
+  problem.reduced = false;
+  Execution limits;
+  EXPECT_GT(PlanStep(problem, 2048 * kMiB, limits).held_bytes, 2048 * kMiB);
+  limits.set_borrow(false);
+  const Tiling tiling = PlanStep(problem, 2048 * kMiB, limits);
+  EXPECT_EQ(tiling.plan, Execution::KEEP_PART);
+  EXPECT_LE(tiling.held_bytes, 2048 * kMiB);
+}
+
+TEST(PlannerTest, TheDefaultWorkspaceFollowsTheGradients) {
+  EXPECT_EQ(DefaultWorkspace(0, 0, false), 384 * kMiB);
+  EXPECT_EQ(DefaultWorkspace(1000 * kMiB, 0, false), 2192 * kMiB);
+  EXPECT_EQ(DefaultWorkspace(100 * kMiB, 800 * kMiB, true), 1324 * kMiB);
 }
 
 TEST(PlannerTest, KeepsMoreAsTheWorkspaceGrows) {

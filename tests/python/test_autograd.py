@@ -238,7 +238,7 @@ def test_a_short_gpu_gets_a_leaner_plan(gpu, monkeypatch):
             got = case.run()
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert trace.forward[0].plan == "recompute"
+    assert trace.forward[0].plan == "keep_part"
     assert relative_error(got.gradients["weight"], want.gradients["weight"].double()) < 5e-3
 
 

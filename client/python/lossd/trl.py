@@ -12,6 +12,7 @@ from lossd._trainers.head import ZERO3_ADVICE, linear_of, unwrap
 from lossd._trainers.patching import replaced, set_to
 from lossd.client import Head
 from lossd.errors import InvalidArgumentError
+from lossd.torch import tracing
 
 __all__ = ["attach", "detach"]
 
@@ -127,11 +128,17 @@ def _check_settings(trainer: Any) -> None:
 def _scoring(trainer: object, name: str, policy: Any) -> Callable[..., Any]:
     """Wraps a method so that the hooks, which all trainers share, use lossd while it runs."""
     method = getattr(trainer, name)
+    # DPO and KTO run the reference model after the policy, unless they have its results already.
+    borrows = getattr(trainer, "precompute_ref_logps", True)
 
     @functools.wraps(method)
     def scoring(*args: Any, **kwargs: Any) -> Any:
         linear_of(policy)  # an adapter may have been added since
-        with set_to(trl_hooks.policy, policy), trl_heads.in_use(trainer):
+        with (
+            set_to(trl_hooks.policy, policy),
+            set_to(tracing.may_borrow, borrows),
+            trl_heads.in_use(trainer),
+        ):
             return method(*args, **kwargs)
 
     return scoring

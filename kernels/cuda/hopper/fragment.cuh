@@ -69,18 +69,35 @@ struct Fragment {
     transform.Apply(values);
   }
 
-  // tanh x = 1 - 2 / (1 + e^2x), in a third of tanhf's instructions. The error is absolute, about
-  // 2e-7 of the cap, which for the usual caps is well below that of the tensor cores' sums.
+  // tanh x = 1 - 2 / (1 + e^2x). Exponentials and reciprocals are the epilogue's bottleneck, so
+  // four entries of a row share one reciprocal, that of their denominators' product. The error is
+  // absolute, about 3e-7 of the cap, which for the usual caps is well below that of the tensor
+  // cores' sums.
   static constexpr float kLargestQuickCap = 64;
   __device__ __forceinline__ void QuickCap(const Transform& transform) {
     const float exponent = transform.inner * (2 * 1.4426950408889634f);
-#pragma unroll
-    for (float& value : values) {
+    const auto denominator = [&](int i) {
+      // At 2^30 the tanh is 1, and a product of four is still finite.
       float power;
+      asm("min.NaN.f32 %0, %1, 30.0;" : "=f"(power) : "f"(values[i] * exponent));
+      asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
+      return 1 + power;
+    };
+#pragma unroll
+    for (int quad = 0; quad < kFragment / 4; ++quad) {
+      const int i = quad / 2 * 8 + quad % 2 * 2;  // Entries i, i + 1, i + 4 and i + 5 share a row.
+      const float d[] = {denominator(i), denominator(i + 1), denominator(i + 4),
+                         denominator(i + 5)};
+      const float low = d[0] * d[1];
+      const float high = d[2] * d[3];
       float inverse;
-      asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(value * exponent));
-      asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1 + power));
-      value = fmaf(-2 * transform.cap, inverse, transform.cap);
+      asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(low * high));
+      const float of_low = -2 * transform.cap * (inverse * high);
+      const float of_high = -2 * transform.cap * (inverse * low);
+      values[i] = fmaf(of_low, d[1], transform.cap);
+      values[i + 1] = fmaf(of_low, d[0], transform.cap);
+      values[i + 4] = fmaf(of_high, d[3], transform.cap);
+      values[i + 5] = fmaf(of_high, d[2], transform.cap);
     }
   }
 

@@ -65,9 +65,13 @@ class _Call:
                 raise InvalidArgumentError(f"{name}: got a head of another client, want one client")
             owner = head.client
         context = _tensors.device_context(self.device)
-        outputs, report, self.warnings, step = client.executor(context[0], owner).forward(
+        executor = client.executor(context[0], owner)
+        overrides = self.trace.overrides if self.trace else {}
+        if not tracing.may_borrow.get() and not isinstance(executor, _core.Client):
+            overrides = overrides | {"borrow": False}
+        outputs, report, self.warnings, step = executor.forward(
             self.loss,
-            self.trace.overrides if self.trace else {},
+            overrides,
             sampling.next_request() if self.gradients else {},
             views,
             self.gradients,

@@ -35,6 +35,8 @@ class Trace:
 
 
 current: contextvars.ContextVar[Trace | None] = contextvars.ContextVar("trace", default=None)
+# False where a trainer runs another model between the passes of a step in this process.
+may_borrow = contextvars.ContextVar("may_borrow", default=True)
 
 
 @contextlib.contextmanager
@@ -46,6 +48,7 @@ def execution(
     max_columns: int | None = None,
     workspace: int | str | None = None,
     work_ahead: bool = True,
+    borrow: bool = True,
 ) -> Iterator[Trace]:
     """Records the steps that begin in this block, and overrides the planner's choices for them.
 
@@ -58,6 +61,8 @@ def execution(
         workspace: in bytes or as text such as "512MiB". It replaces the default, but cannot raise
             `LOSSD_WORKSPACE` or a server's limit.
         work_ahead: whether a server may go on with a gradient between the two passes.
+        borrow: whether a step may hold more than its workspace between them, in the room of its
+            gradients.
     """
     if isinstance(workspace, str):
         workspace = _core.parse_size("workspace", workspace)
@@ -69,6 +74,7 @@ def execution(
             "max_columns": max_columns,
             "workspace_bytes": workspace,
             "work_ahead": work_ahead,
+            "borrow": None if borrow else False,
         }
     )
     token = current.set(trace)
