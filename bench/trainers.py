@@ -70,8 +70,9 @@ def dataset(kind: str, rows: int, length: int) -> Any:
 
 
 def train(kind: str, attached: bool, options: argparse.Namespace) -> tuple[float, float, float]:
-    """The mean step's ms, the peak's GiB and the mean loss."""
+    """The median step's ms, the peak's MiB and the mean loss."""
     gpu = torch.cuda.is_available()
+    before = torch.cuda.memory_allocated() if gpu else 0  # such as cuBLAS's, from an earlier run
 
     def model() -> Any:
         torch.manual_seed(0)
@@ -102,7 +103,11 @@ def train(kind: str, attached: bool, options: argparse.Namespace) -> tuple[float
         if attached:
             lossd.trl.attach(trainer)
         loss = trainer.train().training_loss
-    return statistics.mean(meter.ms[WARM_UP:]), max(meter.peaks[WARM_UP:]) / 2**30, loss
+    return (
+        statistics.median(meter.ms[WARM_UP:]),
+        (max(meter.peaks[WARM_UP:]) - before) / 2**20,
+        loss,
+    )
 
 
 def main() -> None:
@@ -122,12 +127,12 @@ def main() -> None:
     options = parser.parse_args()
     datasets.disable_progress_bars()
 
-    print("| Trainer | Head | ms a step | Peak GiB | Loss |\n|---|---|---:|---:|---:|")
+    print("| Trainer | Head | ms a step | Peak MiB | Loss |\n|---|---|---:|---:|---:|")
     for kind in ("sft", "dpo"):
         for attached in (False, True):
             ms, peak, loss = train(kind, attached, options)
             head = "lossd" if attached else "TRL"
-            print(f"| {kind.upper()} | {head} | {ms:.0f} | {peak:.2f} | {loss:.4f} |", flush=True)
+            print(f"| {kind.upper()} | {head} | {ms:.0f} | {peak:,.0f} | {loss:.4f} |", flush=True)
             gc.collect()  # A trainer refers to itself, and would keep its model.
 
 

@@ -6,6 +6,7 @@
 #include <exception>
 #include <utility>
 
+#include "engine/planner/problem.h"
 #include "engine/votes.h"
 #include "lossd/error.h"
 
@@ -41,7 +42,7 @@ void Workspace::Run(const EngineContext& context, int64_t default_bytes,
   const MutexLock lock(running_, std::adopt_lock);
   runner_ = std::this_thread::get_id();
   const absl::Cleanup leave = [this] { runner_ = std::thread::id(); };
-  const int64_t limit = limit_.value_or(default_bytes);
+  const int64_t limit = std::min(limit_.value_or(default_bytes), kUnlimited);
   if (ceiling_ && ++calls_since_shortage_ > kCallsBeforeGrowing) {
     ceiling_ = 2 * *ceiling_ < limit ? std::optional(2 * *ceiling_) : std::nullopt;
     calls_since_shortage_ = 0;

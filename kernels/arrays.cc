@@ -68,12 +68,12 @@ void Clear(Backend& backend, const Matrix& matrix) {
   if (matrix) backend.Zero(matrix.data, matrix.rows * matrix.stride * SizeOf(matrix.dtype));
 }
 
-void CopyRows(Backend& backend, const Matrix& out, const Matrix& in, float scale) {
-  backend.Run(CombineRows{out.rows, out, nullptr, {.source = in, .scale = scale}});
+void CopyRows(Backend& backend, const Matrix& out, const Matrix& in, const float* scale) {
+  backend.Run(CombineRows{out.rows, out, nullptr, {.source = in, .common = scale}});
 }
 
-void ScatterRows(Backend& backend, const Matrix& sums, std::span<const int32_t> to, float scale,
-                 const Matrix& out) {
+void ScatterRows(Backend& backend, const Matrix& sums, std::span<const int32_t> to,
+                 const float* scale, const Matrix& out) {
   std::vector<int32_t> targets;
   std::vector<int32_t> first;
   std::vector<int32_t> second;
@@ -96,8 +96,8 @@ void ScatterRows(Backend& backend, const Matrix& sums, std::span<const int32_t> 
   backend.Run(CombineRows{std::ssize(targets),
                           out,
                           out_rows.data(),
-                          {sums, firsts.data(), nullptr, scale},
-                          {sums, seconds.data(), nullptr, scale}});
+                          {.source = sums, .rows = firsts.data(), .common = scale},
+                          {.source = sums, .rows = seconds.data(), .common = scale}});
 }
 
 Tensor GroupSums(Backend& backend, const Matrix& in, int64_t group, int64_t groups) {

@@ -103,13 +103,14 @@ void AddTo(Backend& backend, const Tensor& sum, const Tensor& term);
 // Zeros whole rows, padding included. Does nothing to an absent matrix.
 void Clear(Backend& backend, const Matrix& matrix);
 
+// In these two, `scale` is one number on the device, or null for 1.
 // out = scale * in, converted to out's type.
-void CopyRows(Backend& backend, const Matrix& out, const Matrix& in, float scale = 1);
+void CopyRows(Backend& backend, const Matrix& out, const Matrix& in, const float* scale = nullptr);
 
 // out[to[i]] = scale * sums[i], rounded once, and zeros in the other rows. Equal entries of `to`
 // lie side by side, and their rows are added up. `sums` is fp32, and is used up.
-void ScatterRows(Backend& backend, const Matrix& sums, std::span<const int32_t> to, float scale,
-                 const Matrix& out);
+void ScatterRows(Backend& backend, const Matrix& sums, std::span<const int32_t> to,
+                 const float* scale, const Matrix& out);
 
 // The sum of each run of `group` rows, as a [groups, cols] fp32 tensor on the device.
 Tensor GroupSums(Backend& backend, const Matrix& in, int64_t group, int64_t groups);

@@ -1,5 +1,7 @@
 #include "engine/planner/choose.h"
 
+#include "base/fail.h"
+
 namespace lossd {
 
 using v1::Execution;
@@ -21,8 +23,11 @@ std::unique_ptr<Plan> ChooseForward(ForwardPass& pass) {
       return MakeFrozenHeadPlan(tiling);
     case Execution::ROW_CHUNKS:
       return MakeRowChunkPlan(tiling);
-    default:  // DIRECT is the Forward of RECOMPUTE, with no Backward to come.
+    case Execution::DIRECT:  // the Forward of RECOMPUTE, with no Backward to come
+    case Execution::RECOMPUTE:
       return MakeRecomputePlan(tiling);
+    default:
+      Fail(Code::kInternal, "the plan {} has no class", Execution::Plan_Name(tiling.plan));
   }
 }
 

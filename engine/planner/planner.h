@@ -16,7 +16,7 @@ struct Tiling {
   int64_t chunk_rows = 0;     // rows of the kept matrix
   int64_t score_rows = 0;     // rows scored at a time
   int64_t gemm_rows = 0;      // rows of the hidden gradient formed at a time
-  int64_t streamed_rows = 0;  // in its place, if Backward turns out to be streamed
+  int64_t streamed_rows = 0;  // replaces `gemm_rows` if Backward is streamed
   int64_t redo_rows = 0;   // rows of the kept matrix recomputed at a time, where it does not serve
   int64_t held_bytes = 0;  // between Forward and Backward
   int64_t working_bytes = 0;  // at the peak, beyond the room of the gradients
@@ -35,7 +35,7 @@ struct Tiling {
   // FROZEN_HEAD: the rows that Forward multiplies by the weight. Their results take more and more
   // of the room, so that only the first `long_rows` go in chunks of `chunk_rows`, and the rest in
   // `short_chunk_rows`.
-  int64_t ahead_rows = 0;
+  int64_t held_rows = 0;
   int64_t long_rows = 0;
   int64_t short_chunk_rows = 0;
 };

@@ -7,6 +7,10 @@
 
 namespace lossd {
 
+// A workspace that any step fits. No larger one is planned for, so that sums of sizes cannot
+// overflow.
+inline constexpr int64_t kUnlimited = int64_t{1} << 56;
+
 // What a scorer needs, in bytes unless noted.
 struct ScorerCosts {
   int64_t score_per_row = 0;
@@ -38,8 +42,9 @@ struct Problem {
   int hidden_element_bytes = 4;
   int weight_element_bytes = 4;
 
-  int64_t cast_rows = 0;  // if the weight is cast in slices, their rows
-  bool gathers = true;    // the rows are not consecutive among the hidden states
+  int64_t reserved_bytes = 0;  // of the workspace, before the planner was given the rest
+  int64_t cast_rows = 0;       // if the weight is cast in slices, their rows
+  bool gathers = true;         // the rows are not consecutive among the hidden states
 
   bool smooths = false;  // label smoothing, for which Backward rewrites a kept matrix
   bool reduced = false;  // the row gradients are known in Forward, up to one factor, or so we bet

@@ -27,9 +27,9 @@ inline int64_t KeptPerRow(const Problem& p) { return PaddedStride(p.vocab) * p.e
 inline int64_t SumsPerRow(const Problem& p) { return PaddedStride(p.width) * 4; }
 inline int64_t HiddenPerRow(const Problem& p) { return PaddedStride(p.width) * p.element_bytes; }
 
-[[noreturn]] inline void TooSmall(int64_t workspace, int64_t least) {
+[[noreturn]] inline void TooSmall(const Problem& p, int64_t workspace, int64_t least) {
   Fail(Code::kResourceExhausted, "workspace: got {}, want at least {} for this head",
-       FormatSize(workspace), FormatSize(least));
+       FormatSize(workspace + p.reserved_bytes), FormatSize(least + p.reserved_bytes));
 }
 
 }  // namespace lossd

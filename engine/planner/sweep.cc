@@ -28,7 +28,9 @@ std::optional<Sweep> Fit(const Problem& p, int64_t rows, int64_t cols, int64_t w
   // Rounding first frees room only if the gradient is narrower than its sums.
   const int64_t rounded = p.hidden_element_bytes < 4 && !has_sums ? rows * HiddenPerRow(p) : 0;
   const int64_t beside = workspace + p.hidden_gradient_bytes - std::max(tile, rounded);
-  const int64_t fit = (rounded > 0 ? beside : std::min(beside, workspace)) / SumsPerRow(p);
+  // When the gradient is allocated, the sums still exist, or their rounded copies do.
+  const int64_t fit =
+      std::min(beside / SumsPerRow(p), workspace / (rounded > 0 ? HiddenPerRow(p) : SumsPerRow(p)));
   const int64_t summed = fit >= p.rows ? p.rows : std::max<int64_t>(fit, 0) / rows * rows;
   if (summed < p.rows && (has_sums || tile + block > workspace)) return {};
   const int64_t sums = summed * SumsPerRow(p);
@@ -41,6 +43,7 @@ double TimeOf(const Problem& p, const Sweep& sweep) {
   const double rows = sweep.rows;
   const double cols = sweep.cols;
   const bool for_head = p.weight_gradient || p.bias_gradient;
+  // The share of the rows that take a second sweep, and how often the logits are formed in all.
   const double again = p.hidden_gradient ? 1 - 1.0 * sweep.summed_rows / p.rows : 0;
   const double fills = (for_head || sweep.summed_rows > 0 ? 1 : 0) + again;
   const double gemms =
@@ -78,7 +81,7 @@ Sweep PlanSweep(const Problem& p, int64_t workspace, const v1::Execution& limits
       if (sweep->summed_rows == p.rows) break;  // Narrower tiles have nothing more to gain.
     }
   }
-  if (!best) TooSmall(workspace, TileBytes(p, 1, 1) + (p.hidden_gradient ? SumsPerRow(p) : 0));
+  if (!best) TooSmall(p, workspace, TileBytes(p, 1, 1) + (p.hidden_gradient ? SumsPerRow(p) : 0));
   return *best;
 }
 

@@ -27,28 +27,28 @@ class FrozenHeadPlan : public Plan {
     const BoundModel& model = pass.model();
     Pending scores;
     Scratch room;
-    for (int64_t begin = 0; begin < tiling_.ahead_rows; begin += sums_.back().rows) {
+    for (int64_t begin = 0; begin < tiling_.held_rows; begin += sums_.back().rows) {
       const int64_t most =
           begin < tiling_.long_rows ? tiling_.chunk_rows : tiling_.short_chunk_rows;
       if (room.rows != most) {
         room = {};  // before the next is taken, so that there are never two
         room = Scratch(pass.backend, model.weight.dtype, most, model.weight.rows);
       }
-      const Matrix kept = room.Rows(0, std::min(most, tiling_.ahead_rows - begin));
+      const Matrix kept = room.Rows(0, std::min(most, tiling_.held_rows - begin));
       scores.Append(pass.scorer.Score({begin, begin + kept.rows}, kept, tiling_.score_rows));
       MultiplyByWeight(model, kept,
                        sums_.emplace_back(pass.backend, DType::kF32, kept.rows, model.weight.cols));
     }
     room = {};
-    if (tiling_.ahead_rows < pass.rows()) {
-      scores.Append(pass.scorer.Score({tiling_.ahead_rows, pass.rows()}, {}, tiling_.score_rows));
+    if (tiling_.held_rows < pass.rows()) {
+      scores.Append(pass.scorer.Score({tiling_.held_rows, pass.rows()}, {}, tiling_.score_rows));
     }
     pass.EnqueueOutputs(std::move(scores));
     return {.plan = v1::Execution::FROZEN_HEAD,
             .rows = pass.rows(),
             .chunks = std::ssize(sums_),
             .workspace_bytes = tiling_.working_bytes,
-            .flops = pass.ScoringFlops() + pass.GemmFlops(tiling_.ahead_rows),
+            .flops = pass.ScoringFlops() + pass.GemmFlops(tiling_.held_rows),
             .held_bytes = tiling_.held_bytes};
   }
 
@@ -58,19 +58,19 @@ class FrozenHeadPlan : public Plan {
     const auto before = [&](int64_t row) {
       return std::ranges::lower_bound(selection.rows, row) - selection.rows.begin();
     };
-    const Selection ahead = PartOf(selection, 0, before(tiling_.ahead_rows));
-    const std::optional<Factors> factors = pass.scorer.HiddenFactors(ahead);
+    const Selection held = PartOf(selection, 0, before(tiling_.held_rows));
+    const std::optional<Factors> factors = pass.scorer.HiddenFactors(held);
     if (!factors) return std::nullopt;  // The entropy has a gradient.
 
     Sinks sinks = pass.gradients.Hidden();
-    const bool sweeps = ahead.size() < selection.size();
+    const bool sweeps = held.size() < selection.size();
     if (sweeps) sinks.on_final = nullptr;  // The rows between those written here are not final yet.
     HiddenWriter writer(pass.model(), *factors);
-    writer.Bind(ahead, sinks);
-    std::vector<int32_t> in_chunk(ahead.size());
-    for (int64_t chunk = 0, begin = 0, i = 0; i < ahead.size(); ++i) {
-      while (ahead.rows[i] >= begin + sums_[chunk].rows) begin += sums_[chunk++].rows;
-      in_chunk[i] = ahead.rows[i] - begin;
+    writer.Bind(held, sinks);
+    std::vector<int32_t> in_chunk(held.size());
+    for (int64_t chunk = 0, begin = 0, i = 0; i < held.size(); ++i) {
+      while (held.rows[i] >= begin + sums_[chunk].rows) begin += sums_[chunk++].rows;
+      in_chunk[i] = held.rows[i] - begin;
     }
     const DeviceArray sources(pass.backend, in_chunk);
     for (int64_t begin = 0; const Scratch& sums : sums_) {
@@ -81,7 +81,7 @@ class FrozenHeadPlan : public Plan {
 
     Work work{v1::Execution::FROZEN_HEAD, selection.size(), 1, tiling_.held_bytes};
     if (!sweeps) return work;
-    const Work swept = SweepLogits(pass, PartOf(selection, ahead.size(), selection.size()),
+    const Work swept = SweepLogits(pass, PartOf(selection, held.size(), selection.size()),
                                    {.other_rows_written = true});
     work.chunks += swept.chunks;
     work.workspace_bytes = std::max(work.workspace_bytes, swept.workspace_bytes);

@@ -59,11 +59,11 @@ Sinks GradientBuffers::Open() {
   return sinks;
 }
 
-void GradientBuffers::TakeSums(Scratch hidden, const Matrix& weight, Scratch bias, float scale) {
-  if (weight) CopyRows(model_.backend, Weight(), weight, scale);
+void GradientBuffers::TakeSums(Scratch hidden, const Matrix& weight, Scratch bias, Tensor scale) {
+  if (weight) CopyRows(model_.backend, Weight(), weight, static_cast<const float*>(scale.data));
   hidden_sums_ = std::move(hidden);
   bias_sums_ = std::move(bias);
-  scale_ = scale;
+  scale_ = std::move(scale);
 }
 
 void GradientBuffers::JoinRanks() {
@@ -72,13 +72,14 @@ void GradientBuffers::JoinRanks() {
 
 EngineGradients GradientBuffers::Finish() {
   JoinRanks();
+  const auto* scale = static_cast<const float*>(scale_.data);
   if (hidden_sums_)
-    ScatterRows(model_.backend, hidden_sums_, model_.source_rows, scale_,
+    ScatterRows(model_.backend, hidden_sums_, model_.source_rows, scale,
                 Output(task_.model.hidden));
   if (bias_sums_) {
     const Matrix bias = Output(task_.model.bias);
     if (model_.communicator != nullptr) bias_sums_ = WholeRow(model_, bias_sums_, bias.cols);
-    CopyRows(model_.backend, bias, bias_sums_, scale_);
+    CopyRows(model_.backend, bias, bias_sums_, scale);
   }
   return std::move(result_);
 }

@@ -30,8 +30,9 @@ class GradientBuffers {
   bool has_hidden() const { return result_.tensors.contains(task_.model.hidden); }
 
   // Instead of the above, for a plan that has the unscaled fp32 sums already: `hidden` by task row
-  // and added up over ranks, the others for this rank's slice.
-  void TakeSums(Scratch hidden, const Matrix& weight, Scratch bias, float scale);
+  // and added up over ranks, the others for this rank's slice. `scale` is one fp32 number on the
+  // device.
+  void TakeSums(Scratch hidden, const Matrix& weight, Scratch bias, Tensor scale);
 
   // Later work sees the hidden gradient added up over ranks.
   void JoinRanks();
@@ -50,7 +51,7 @@ class GradientBuffers {
   EngineGradients result_;
   Scratch hidden_sums_;
   Scratch bias_sums_;
-  float scale_ = 1;                    // of both
+  Tensor scale_;                       // of both, or without data for 1
   std::optional<RankSum> over_ranks_;  // of `hidden_sums_`
 };
 

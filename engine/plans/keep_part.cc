@@ -24,8 +24,8 @@ class KeepPartPlan : public Plan {
       cols = std::min(cols, weight.rows - first);
       return cols > 0 ? Scratch(pass.backend, weight.dtype, rows, cols) : Scratch();
     };
-    lent_ = take(0, tiling_.first_cols);
-    own_ = take(tiling_.first_cols, tiling_.second_cols);
+    first_ = take(0, tiling_.first_cols);
+    second_ = take(tiling_.first_cols, tiling_.second_cols);
     Pending scores = pass.scorer.Score({0, rows}, kept(), tiling_.score_rows);
     if (pass.Wants(pass.task.model.hidden))
       sums_ = Scratch(pass.backend, DType::kF32, rows, weight.cols);
@@ -75,7 +75,7 @@ class KeepPartPlan : public Plan {
   }
 
  private:
-  Kept kept() const { return lent_ ? Kept(lent_, own_) : Kept(own_); }
+  Kept kept() const { return first_ ? Kept(first_, second_) : Kept(second_); }
 
   // See Tiling::early_rows.
   Overlap EarlyGemm(const Pass& pass, RowRange rows) const {
@@ -105,24 +105,24 @@ class KeepPartPlan : public Plan {
   // Writes the kept columns' rows of the head's gradients, and frees both parts.
   void WriteHead(BackwardPass& pass, KeptGemms& gemms) {
     const Matrix bias = pass.gradients.Bias();
-    const int64_t split = lent_.cols;
-    if (lent_) {
+    const int64_t split = first_.cols;
+    if (first_) {
       const Tensor& layout = pass.wanted.at(pass.task.model.weight);
       const Scratch slice(pass.backend, layout.dtype, split, layout.cols());
       gemms.HeadGradients(0, slice, bias.Cols(0, split), false);
-      lent_ = {};
+      first_ = {};
       CopyRows(pass.backend, pass.gradients.Weight().Rows(0, split), slice);
     }
-    if (own_)
-      gemms.HeadGradients(split, pass.gradients.Weight().Rows(split, own_.cols),
-                          bias.Cols(split, own_.cols), false);
-    own_ = {};
+    if (second_)
+      gemms.HeadGradients(split, pass.gradients.Weight().Rows(split, second_.cols),
+                          bias.Cols(split, second_.cols), false);
+    second_ = {};
   }
 
   const Tiling tiling_;
-  Scratch lent_;  // [rows, first_cols], in the room of the weight gradient
-  Scratch own_;   // [rows, second_cols]
-  Scratch sums_;  // [rows, H] fp32, if the hidden gradient is wanted
+  Scratch first_;   // [rows, first_cols], in the room of the weight gradient
+  Scratch second_;  // [rows, second_cols]
+  Scratch sums_;    // [rows, H] fp32, if the hidden gradient is wanted
 };
 
 }  // namespace

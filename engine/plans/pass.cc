@@ -58,6 +58,7 @@ Problem Pass::ProblemOf(int64_t rows) const {
           .weight_gradient_bytes = of_weight.held_bytes(),
           .hidden_element_bytes = SizeOf(of_hidden.dtype),
           .weight_element_bytes = SizeOf(of_weight.dtype),
+          .reserved_bytes = reserve.counted,
           .cast_rows = weight.sliced() ? weight.slice_rows() : 0,
           .smooths = task.smooths,
           .reduced = task.reduced() || bets,

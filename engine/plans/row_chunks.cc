@@ -42,12 +42,13 @@ class RowChunkPlan : public Plan {
 
   std::optional<Work> Backward(BackwardPass& pass) override {
     pass.MakeRoom(tiling_.working_bytes);
-    const std::optional<float> scale = CommonUpstream(pass);
+    const std::optional<Tensor> scale = CommonUpstream(pass);
     if (!scale) {
       pass.workspace.NoteLostBet();
       return std::nullopt;
     }
-    pass.gradients.TakeSums(std::move(hidden_), weight_, std::move(bias_), *scale);
+    pass.gradients.TakeSums(std::move(hidden_), weight_, std::move(bias_),
+                            OnDevice(pass.backend, *scale));
     return Work{v1::Execution::ROW_CHUNKS, summed_rows_, 1, tiling_.held_bytes};
   }
 
@@ -56,16 +57,19 @@ class RowChunkPlan : public Plan {
     return task.reduced() ? "loss" : task.averaged_output;
   }
 
-  // The upstream gradient, if all rows have the same. Waits.
-  static std::optional<float> CommonUpstream(const BackwardPass& pass) {
+  // The upstream gradient as an fp32 scalar, if all rows have the same.
+  static std::optional<Tensor> CommonUpstream(const BackwardPass& pass) {
     const auto found = pass.upstream.find(OutputOf(pass.task));
-    if (found == pass.upstream.end()) return 0;
-    const std::vector<double> values = Convert<double>(OnHost(pass.backend, found->second));
-    if (pass.task.reduced()) return values[0];
+    if (found == pass.upstream.end()) return Scalar(0);
+    const Tensor& upstream = found->second;
+    // The usual case is used where it lies, so that the host need not wait for the device.
+    if (pass.task.reduced() && upstream.dtype == DType::kF32) return upstream;
+    const std::vector<double> values = Convert<double>(OnHost(pass.backend, upstream));
+    if (pass.task.reduced()) return Scalar(values[0]);
     const double first = values[pass.task.positions.front()];
     const auto same = [&](int32_t position) { return values[position] == first; };
-    return std::ranges::all_of(pass.task.positions, same) ? std::optional<float>(first)
-                                                          : std::nullopt;
+    if (!std::ranges::all_of(pass.task.positions, same)) return std::nullopt;
+    return Scalar(first);
   }
 
   // Returns the number of chunks.

@@ -23,8 +23,10 @@ std::vector<int32_t> SourceRows(const Task& task, bool packed) {
 CastMatrix CastOf(Backend& backend, const Matrix& weight, DType dtype, double share) {
   const int64_t tile = backend.profile().tile;
   const auto rows = static_cast<int64_t>(weight.rows * share);
+  if (share >= 1) return {backend, weight, dtype, weight.rows};
+  // A slice's columns of the logits must begin on a whole pack.
   return {backend, weight, dtype,
-          share < 1 && rows > tile ? rows / tile * tile : std::max<int64_t>(rows, 1)};
+          rows > tile ? rows / tile * tile : std::max<int64_t>(rows / kPack, 1) * kPack};
 }
 
 }  // namespace

@@ -11,7 +11,8 @@ constexpr int kInFlight = 4;  // loads of each thread
 // Over `count` groups of four numbers, so that both loads and stores are contiguous within a warp.
 template <DType kType>
 __global__ void __launch_bounds__(kThreads)
-    Narrow(const float4* in, uint2* out, int64_t count, float scale) {
+    Narrow(const float4* in, uint2* out, int64_t count, Term term) {
+  const float scale = term.factor(0);
   const int64_t first = int64_t{blockIdx.x} * kThreads * kInFlight + threadIdx.x;
   float4 values[kInFlight];
 #pragma unroll
@@ -51,7 +52,7 @@ bool TryNarrow(const CombineRows& kernel, cudaStream_t stream) {
   auto* narrow = out.dtype == DType::kBF16 ? Narrow<DType::kBF16> : Narrow<DType::kF16>;
   narrow<<<CeilDiv(elements / 4, kThreads * kInFlight), kThreads, 0, stream>>>(
       static_cast<const float4*>(term.source.data), static_cast<uint2*>(out.data), elements / 4,
-      term.scale);
+      term);
   Check(cudaGetLastError(), "launching a cast");
   return true;
 }

@@ -5,19 +5,23 @@
 
 namespace lossd {
 
-// Row i of a term is scale * scales[i] * source[rows[i]].
+// Row i of a term is scale * *common * scales[i] * source[rows[i]].
 struct Term {
   Matrix source;
   const int32_t* rows = nullptr;  // null: i itself. A negative entry gives zeros.
   const float* scales = nullptr;  // null: ones
   float scale = 1;
-  DType rounding = DType::kF32;  // `source` is read as if it had been cast to this
+  DType rounding = DType::kF32;   // `source` is read as if it had been cast to this
+  const float* common = nullptr;  // one number on the device, which the host need not wait for
 
   LOSSD_HD Row row(int64_t i) const {
     const int64_t index = rows != nullptr ? rows[i] : i;
     return index < 0 ? Row{} : source[index];
   }
-  LOSSD_HD float factor(int64_t i) const { return scales != nullptr ? scale * scales[i] : scale; }
+  LOSSD_HD float factor(int64_t i) const {
+    const float all = common != nullptr ? scale * *common : scale;
+    return scales != nullptr ? all * scales[i] : all;
+  }
 };
 
 // out[out_rows[i]] = first(i) + second(i) for i < count, summed in fp32 and rounded once.

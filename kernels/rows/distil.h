@@ -63,14 +63,15 @@ struct DistilStats {
   LogSum teacher;
   LogSum raw;
   float of_student;  // Jensen-Shannon: sum of q * dJS/dq. Cosine: the factor on s.
-  float
-      of_teacher;  // Jensen-Shannon: that sum without the dominant entry. Cosine: the factor on t.
+  float of_teacher;  // Cosine: the factor on t.
+  float of_others;   // Jensen-Shannon: `of_student` without the dominant entry.
 
   // Whether the student gives this entry most of its mass. No rounding of the logits changes the
   // answer, as the row must give one entry 78% and this entry need only have half.
   LOSSD_HD bool Dominates(float log_q) const { return student.sum < 0.25f && log_q > -0.69f; }
   // Whether either model finds one of these entries likely. Such packs are rare.
   LOSSD_HD bool AnyLikely(const Pack& s, const Pack& t) const {
+    if (-fminf(student.sum, teacher.sum) <= kLikely) return false;  // The row has none.
     return fmaxf(student.LogProb(MaxOf(s)), teacher.LogProb(MaxOf(t))) > kLikely;
   }
 };
@@ -171,7 +172,7 @@ struct DistilPair {
     if (kind.mixture.beta == 0) return Difference(log_q, log_p);
     // A softmax's gradient sums to 0, so this is minus the sum of the other entries.
     if (stats.Dominates(log_q))
-      return stats.of_student * -expm1f(-stats.student.sum) - stats.of_teacher;
+      return stats.of_student * -expm1f(-stats.student.sum) - stats.of_others;
     return q * (PreciseTerms(log_p, log_q).of_q - stats.of_student);
   }
 
@@ -334,7 +335,7 @@ struct DistilRows {
     const Sums sums =
         team.template Reduce<Sums>(pair.teacher.cols, pair.student[row], pair.teacher[row], fold);
     result.of_student = sums.of_q + sums.dominant;
-    result.of_teacher = sums.of_q;
+    result.of_others = sums.of_q;
     result.soft = -Unmask(-(sums.of_p + result.of_student));
     result.entropy = sums.entropy;
     if (mixture.beta == 0) return 1;

@@ -92,7 +92,9 @@ TEST_P(BackendTest, ASplitGemmKeepsTheBitsThatItPromises) {
 TEST_P(BackendTest, ScatterAddsUpAnyNumberOfRows) {
   const Tensor sums = Put(Numbers(DType::kF32, {7, 1}, {1, 2, 4, 8, 16, 32, 64}));
   const Tensor out = Put(Random(DType::kF32, {4, 1}, 1));
-  ScatterRows(*backend_, MatrixOf(sums), std::vector{3, 3, 3, 3, 0, 1, 1}, 2, MatrixOf(out));
+  const DeviceArray two(*backend_, std::vector{2.0f});
+  ScatterRows(*backend_, MatrixOf(sums), std::vector{3, 3, 3, 3, 0, 1, 1}, two.data(),
+              MatrixOf(out));
   EXPECT_THAT(Get(out), testing::ElementsAre(32, 192, 0, 30));
 }
 

@@ -76,9 +76,10 @@ TEST(PlannerTest, RecomputesTwiceOnlyTheRowsWhoseSumsDoNotFit) {
   const Sweep borrowing = PlanSweep(Training(40'960), 512 * kMiB, {});
   EXPECT_EQ(borrowing.summed_rows, 40'960);
   EXPECT_TRUE(borrowing.rounds_first);
-  const int64_t summed = PlanSweep(Training(1'000'000), 512 * kMiB, {}).summed_rows;
-  EXPECT_GT(summed, 500'000);
-  EXPECT_LT(summed, 1'000'000);
+  // Their rounded copies stand beside the gradient, so they must fit the workspace alone.
+  const int64_t rounded = PlanSweep(Training(1'000'000), 512 * kMiB, {}).summed_rows * 4096 * 2;
+  EXPECT_GT(rounded, 256 * kMiB);
+  EXPECT_LE(rounded, 512 * kMiB);
 }
 
 TEST(PlannerTest, HoldsNoMoreThanTheWorkspaceIfItMayNotBorrow) {

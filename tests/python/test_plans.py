@@ -178,3 +178,14 @@ def test_fp32_on_tensor_cores(wide, gpu):
     for plan in ("keep", "keep_part", "recompute"):
         with lossd.torch.execution(plan=plan, workspace="160MiB", max_columns=5000):
             case.check()
+
+
+def test_the_largest_workspace_and_one_too_small_for_a_cast(device):
+    case = plain_logprobs().to(device, torch.bfloat16)
+    with lossd.torch.execution(workspace=2**63 - 1):
+        case.check()
+    with (
+        lossd.torch.execution(workspace=400),
+        pytest.raises(lossd.Error, match="workspace: got 400B, want at least"),
+    ):
+        case.changed(weight=case.inputs["weight"].float()).run()

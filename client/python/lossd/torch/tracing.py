@@ -53,8 +53,7 @@ def execution(
     """Records the steps that begin in this block, and overrides the planner's choices for them.
 
     Args:
-        plan: "auto", "keep", "keep_part", "frozen_head", "row_chunks", "recompute" or, in that
-            backward mode, "sampled".
+        plan: "auto", or one of those in docs/architecture.md, such as "keep" or "recompute".
         kernels: "best", "blas" or "fused".
         max_rows: the most rows in a chunk.
         max_columns: the most columns in a slice of the vocabulary.

@@ -1,0 +1,54 @@
+// The planner's estimates of time. All are in GEMMs.
+
+#include <cmath>
+
+#include "engine/planner/fit.h"
+
+namespace lossd {
+namespace {
+
+using v1::Execution;
+
+// Of a pass over the weight for so few rows, which reads it, and may have to cast it, all the same.
+double PassWaste(const Problem& p, int64_t rows) {
+  return (p.device.ridge_rows + (p.cast_rows > 0 ? 0.75 * p.device.accumulate_depth : 0)) / rows;
+}
+
+// Of forming all logits again. Unless that is fused, they also go to memory and back, in fp32.
+double RecomputeWaste(const Problem& p) {
+  return p.costs.gemms + 0.1 + 0.25 * p.costs.tile_per_entry * p.device.accumulate_depth / p.width;
+}
+
+// Each chunk also rereads the fp32 weight gradient, mostly hidden behind its GEMM, and Backward
+// rounds that gradient in a pass of its own.
+double ChunkWaste(const Problem& p, const Tiling& tiling) {
+  const double depth = p.weight_gradient ? p.device.accumulate_depth : 0;
+  const double hidden = tiling.chunk_rows >= 2 * depth ? 0.85 : 0.5;
+  return p.costs.gemms * PassWaste(p, tiling.score_rows) + PassWaste(p, tiling.chunk_rows) +
+         (1 - hidden) * depth / tiling.chunk_rows + 0.6 * depth / p.rows;
+}
+
+}  // namespace
+
+double Waste(const Problem& p, const Tiling& tiling) {
+  const double scoring = p.costs.gemms * PassWaste(p, tiling.score_rows);
+  switch (tiling.plan) {
+    case Execution::KEEP:
+      return scoring + PassWaste(p, tiling.gemm_rows);
+    case Execution::ROW_CHUNKS:
+      return ChunkWaste(p, tiling);
+    case Execution::FROZEN_HEAD: {
+      const double ahead = 1.0 * tiling.held_rows / p.rows;
+      return scoring + ahead * PassWaste(p, tiling.chunk_rows) + (1 - ahead) * RecomputeWaste(p);
+    }
+    case Execution::KEEP_PART:
+    case Execution::RECOMPUTE: {
+      const double kept = 1.0 * (tiling.first_cols + tiling.second_cols) / p.vocab;
+      return scoring + PassWaste(p, p.rows) + (1 - kept) * RecomputeWaste(p);
+    }
+    default:
+      return INFINITY;
+  }
+}
+
+}  // namespace lossd
