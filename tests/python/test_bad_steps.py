@@ -213,3 +213,12 @@ def test_a_trainers_ratios_fill_the_same_series_and_name_their_token(server, run
 def test_a_trainers_outlier_warns_in_process():
     messages = warned(lambda: add_micro_batches(StepRatios()))
     assert messages[-1].endswith("ratio is 1.63e+05 at sequence 3, position 1, token id 14")
+
+
+def test_a_sharded_server_names_the_token_once():
+    case = spoilt(plain_grpo(), "old_per_token_logps", (1, 3), -12)
+    with Watched(device="cpu,cpu") as sharded, lossd.connect(sharded.address):
+        case.run()
+        token_id = case.inputs["selected_token_ids"][1, 3]
+        (line,) = re.findall("bad step .*", sharded.log())
+    assert line.endswith(f"sequence=1 position=3 token_id={token_id}")
