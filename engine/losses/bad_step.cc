@@ -7,6 +7,7 @@
 namespace lossd {
 
 void Inspect(const Loss& loss, const TensorMap& outputs, Scores& scores) {
+  if (scores.inspected) return;
   scores.bad = loss.FindBadValue(scores);
   // Finite rows may still overflow in the formula. An outlier is then the better lead.
   if (!scores.bad && loss.task().reduced()) {
@@ -14,6 +15,11 @@ void Inspect(const Loss& loss, const TensorMap& outputs, Scores& scores) {
     if (!std::isfinite(value)) scores.bad = {-1, "loss", value};
   }
   scores.inspected = true;
+}
+
+void InspectRows(const Loss& loss, Scores& scores) {
+  scores.bad = loss.FindBadValue(scores);
+  scores.inspected = scores.bad.has_value();
 }
 
 v1::BadStep Locate(const Task& task, const BadValue& bad) {

@@ -160,18 +160,20 @@ class Grpo : public Loss {
     if (const auto bad = Loss::FindBadValue(scores)) return bad;
     double furthest = std::log(kOutlierRatio);
     std::optional<BadValue> outlier;
-    for (int64_t row = 0; row < task_.rows(); ++row) {
-      const int32_t at = task_.positions[row];
-      const double log_ratio = LogRatio(scores, row);
-      const double reference = reference_ ? (*reference_)[at] : 0;
-      if (std::isnan(log_ratio)) return BadValue{row, "old_per_token_logps", NAN};
-      if (!std::isfinite(reference)) return BadValue{row, "ref_per_token_logps", reference};
-      if (!std::isfinite(advantages_[at])) return BadValue{row, "advantages", advantages_[at]};
-      if (!std::isfinite(sampler_[at])) return BadValue{row, "vllm_is_ratio", sampler_[at]};
-      if (std::fabs(log_ratio) > furthest) {
-        furthest = std::fabs(log_ratio);
-        outlier = {row, "ratio", std::exp(log_ratio), true};
+    const bool by_token = reference_ || advantages_.per_position() || sampler_.per_position();
+    int64_t begin = 0;
+    for (const int64_t end : ends_) {
+      for (int64_t row = begin; row < (by_token ? end : begin + 1); ++row) {
+        if (const auto bad = BadInput(row)) return bad;
       }
+      begin = end;
+    }
+    for (int64_t row = 0; row < task_.rows(); ++row) {
+      const double log_ratio = LogRatio(scores, row);
+      if (std::fabs(log_ratio) <= furthest) continue;
+      if (std::isnan(log_ratio)) return BadValue{row, "old_per_token_logps", NAN};
+      furthest = std::fabs(log_ratio);
+      outlier = {row, "ratio", std::exp(log_ratio), true};
     }
     return outlier;
   }
@@ -263,6 +265,15 @@ class Grpo : public Loss {
   double LogRatio(const Scores& scores, int64_t row) const {
     const double logp = scores.logp[row];
     return logp - (old_ ? (*old_)[task_.positions[row]] : logp);
+  }
+
+  std::optional<BadValue> BadInput(int64_t row) const {
+    const int32_t at = task_.positions[row];
+    const double reference = reference_ ? (*reference_)[at] : 0;
+    if (!std::isfinite(reference)) return BadValue{row, "ref_per_token_logps", reference};
+    if (!std::isfinite(advantages_[at])) return BadValue{row, "advantages", advantages_[at]};
+    if (!std::isfinite(sampler_[at])) return BadValue{row, "vllm_is_ratio", sampler_[at]};
+    return std::nullopt;
   }
 
   // Of single tokens, even where the loss takes their mean over a sequence, which hides an outlier.

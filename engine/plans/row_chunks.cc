@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "engine/losses/bad_step.h"
 #include "engine/planner/choose.h"
 #include "engine/plans/kept_gemms.h"
 
@@ -31,6 +32,7 @@ class RowChunkPlan : public Plan {
     weight_ = take(names.weight, weight.rows, weight.cols);
     bias_ = take(names.bias, 1, weight.rows);
     const int64_t chunks = SumChunks(pass);
+    InspectRows(pass.formula.loss(), *pass.formula.scores());
     pass.EnqueueOutputs({});
     return {.plan = v1::Execution::ROW_CHUNKS,
             .rows = pass.rows(),

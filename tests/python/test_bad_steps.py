@@ -101,6 +101,11 @@ def test_the_worst_ratio_is_named_though_sequences_without_an_advantage_are_scor
     assert message.endswith(where(case, 3, 4))
 
 
+def test_a_sequences_advantage_is_blamed_on_its_first_token():
+    case = spoilt(plain_grpo(beta=0.0), "advantages", 2, math.nan)
+    assert warned(case.run) == [f"bad step on rank 0: advantages is nan {where(case, 2, 0)}"]
+
+
 def test_an_overflow_in_the_formula_names_no_token():
     case = spoilt(plain_grpo(), "ref_per_token_logps", (0, 0), 200)
     assert warned(case.run) == ["bad step on rank 0: loss is inf"]
