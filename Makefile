@@ -92,8 +92,10 @@ format: .venv/installed
 	$(BIN)/ruff format --quiet
 	@clang-format -i $(call sources,h cc cu cuh)
 
+# The peers stay out of .venv, where the tests compare with another release of Liger-Kernel.
 bench: build
-	$(BIN)/python bench/run.py
+	$(BIN)/pip install --quiet --upgrade --no-deps --target build/peers --requirement bench/peers.txt
+	PYTHONPATH=build/peers $(BIN)/python bench/run.py $(BENCH)
 
 system:
 	@scripts/install-system-packages

@@ -57,21 +57,22 @@ def own(model: Any) -> Loss:
 
 def liger(model: Any) -> Loss:
     """Only Liger-Kernel's loss, so that all contenders run the same layers."""
-    from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
-    fused = LigerFusedLinearCrossEntropyLoss()
+    # Its default chunks have 64 rows on a narrow model. These take about as much memory as lossd.
+    fused = functools.partial(liger_fused_linear_cross_entropy, chunk_mem_const=32)
 
     def loss(ids: Tensor) -> Tensor:
         hidden = model.model(input_ids=ids).last_hidden_state
         labels = torch.nn.functional.pad(ids[:, 1:], (0, 1), value=-100)
-        result: Tensor = fused(model.lm_head.weight, hidden.flatten(0, 1), labels.flatten())
+        result: Tensor = fused(hidden.flatten(0, 1), model.lm_head.weight, labels.flatten())
         return result
 
     return loss
 
 
 def lean(model: Any) -> Loss:
-    return lossd.torch.execution(workspace="1GiB")(own(model))
+    return lossd.torch.execution(workspace="512MiB")(own(model))
 
 
 CONTENDERS = {"unpatched": own, "liger": liger, "lossd": own, "lossd-lean": lean}

@@ -173,7 +173,7 @@ def ce(tokens: int, width: int = 4096, vocab: int = VOCAB, cap: float | None = N
     def by_liger() -> list[Step]:
         loss = find("liger_kernel.transformers.functional.liger_fused_linear_cross_entropy")
         return [
-            functools.partial(loss, x, w, ids, softcap=cap, chunk_mem_const=c) for c in (2, 4, 8)
+            functools.partial(loss, x, w, ids, softcap=cap, chunk_mem_const=c) for c in (4, 8, 16)
         ]
 
     def by_unsloth() -> list[Step]:

@@ -12,9 +12,7 @@ void CheckExecution(const Request& request) {
   const v1::Execution& execution = request.execution;
   RefuseMalformed(execution);
   if (execution.plan() == v1::Execution::DIRECT) {
-    Refuse(
-        "execution.plan: got DIRECT, want AUTO, KEEP, ROW_CHUNKS, RECOMPUTE, SAMPLED, KEEP_PART or "
-        "FROZEN_HEAD");
+    Refuse("execution.plan: got DIRECT, want AUTO or any other plan");
   }
   if (execution.plan() == v1::Execution::SAMPLED && !request.sampling &&
       !request.gradients.empty()) {
