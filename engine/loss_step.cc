@@ -55,7 +55,7 @@ int64_t LossStep::DefaultBytes() const {
   for (const auto& [name, gradient] : gradients_) {
     (gradient.dtype == DType::kF32 ? wide : narrow) += gradient.held_bytes();
   }
-  return DefaultWorkspace(narrow, wide, task().kind == Task::Kind::kDistil);
+  return DefaultWorkspace(narrow, wide, task().kind == Task::Kind::kDistil, execution_.plan());
 }
 
 int64_t LossStep::Allowed(int64_t bytes) const {

@@ -67,8 +67,8 @@ void Workspace::Run(const EngineContext& context, int64_t default_bytes,
     bool evicted = false;
     while (EvictOldest()) evicted = true;
     evicted = !OnAll(context.votes, !evicted);
-    if (!evicted) bytes /= 2;
-    bytes = Agreed(context.votes, bytes < std::min(kSmallestRetry, usable_) ? 0 : bytes);
+    if (!evicted) bytes = bytes > kSmallestRetry ? std::max(bytes / 2, kSmallestRetry) : 0;
+    bytes = Agreed(context.votes, bytes);
     if (bytes == 0) std::rethrow_exception(shortage);
   }
 }

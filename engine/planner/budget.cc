@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "lossd/engine.h"
+
 namespace lossd {
 namespace {
 
@@ -12,9 +14,13 @@ constexpr int64_t kMiB = 1 << 20;
 // A head that walks over chunks of logits needs this much too, so the default costs a trainer no
 // more than the head that it would otherwise use: fp32 sums for each 16-bit gradient, a cast slice
 // of an fp32 weight, and a chunk. With a teacher, a chunk has two models' fp32 logits.
-int64_t DefaultWorkspace(int64_t narrow_bytes, int64_t wide_bytes, bool has_teacher) {
+int64_t DefaultWorkspace(int64_t narrow_bytes, int64_t wide_bytes, bool has_teacher,
+                         v1::Execution::Plan forced) {
   const int64_t chunk = (has_teacher ? 1024 : 192) * kMiB;
-  return std::max(2 * narrow_bytes + wide_bytes / 8 + chunk, 384 * kMiB);
+  // These are refused where they do not fit, and whoever forces one has chosen speed over memory.
+  const bool needs_room = forced == v1::Execution::KEEP || forced == v1::Execution::ROW_CHUNKS;
+  return std::max(2 * narrow_bytes + wide_bytes / 8 + chunk,
+                  needs_room ? kDefaultWorkspace : 384 * kMiB);
 }
 
 Reserve PlanReserve(const GemmNeeds& needs, const DeviceProfile& device, int64_t workspace,

@@ -4,11 +4,13 @@
 #include <cstdint>
 
 #include "kernels/profile.h"
+#include "lossd/v1/step.pb.h"
 
 namespace lossd {
 
 // If no limit has been set. The sizes are those of the step's 16-bit and fp32 gradients.
-int64_t DefaultWorkspace(int64_t narrow_bytes, int64_t wide_bytes, bool has_teacher);
+int64_t DefaultWorkspace(int64_t narrow_bytes, int64_t wide_bytes, bool has_teacher,
+                         v1::Execution::Plan forced);
 
 struct GemmNeeds {
   int64_t cast_bytes = 0;      // of all weights that are not of their compute type, once cast

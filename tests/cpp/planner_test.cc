@@ -94,9 +94,10 @@ TEST(PlannerTest, HoldsNoMoreThanTheWorkspaceIfItMayNotBorrow) {
 }
 
 TEST(PlannerTest, TheDefaultWorkspaceFollowsTheGradients) {
-  EXPECT_EQ(DefaultWorkspace(0, 0, false), 384 * kMiB);
-  EXPECT_EQ(DefaultWorkspace(1000 * kMiB, 0, false), 2192 * kMiB);
-  EXPECT_EQ(DefaultWorkspace(100 * kMiB, 800 * kMiB, true), 1324 * kMiB);
+  EXPECT_EQ(DefaultWorkspace(0, 0, false, Execution::AUTO), 384 * kMiB);
+  EXPECT_EQ(DefaultWorkspace(1000 * kMiB, 0, false, Execution::AUTO), 2192 * kMiB);
+  EXPECT_EQ(DefaultWorkspace(100 * kMiB, 800 * kMiB, true, Execution::AUTO), 1324 * kMiB);
+  EXPECT_EQ(DefaultWorkspace(0, 0, false, Execution::KEEP), 5120 * kMiB);
 }
 
 TEST(PlannerTest, KeepsMoreAsTheWorkspaceGrows) {
