@@ -23,7 +23,7 @@ LENGTH = 1024
 @dataclasses.dataclass
 class Workload:
     trained: list[Tensor]
-    # (hidden, weight) of each unavoidable logits product. The first is trained.
+    # (hidden, weight) of each unavoidable logits GEMM. The first is trained.
     products: list[tuple[Tensor, Tensor]]
     rows_with_gradient: int
     # The loss in plain PyTorch, given the function that forms fp32 logits.
@@ -258,7 +258,7 @@ def dpo(tokens: int) -> Workload:
 
 
 def kto(tokens: int) -> Workload:
-    """A narrow head with a bias, where what surrounds the products weighs the most."""
+    """A narrow head with a bias, where what surrounds the GEMMs weighs the most."""
     x, w, ids = model(tokens, 1024, length=LENGTH // 2)
     bias = randn(VOCAB, std=0.5).requires_grad_()
     reference = drifted(x, w, bias)
