@@ -187,7 +187,8 @@ def test_a_replica_that_missed_an_update_is_not_trusted(fleet):
     with lossd.connect(fleet.addresses) as client:
         head = client.put_head("reference", case.inputs["weight"])
         lossd.Client(client.replica).put_head("reference", flipped(case).inputs["weight"])
-        with_head(flipped(case), head)
+        with pytest.warns(lossd.LossdWarning, match="has been replaced"):
+            with_head(flipped(case), head)
         fleet.kill(0)
         with pytest.raises(lossd.Error, match="is not the one") as raised:
             with_head(case, head)
