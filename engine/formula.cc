@@ -8,10 +8,11 @@
 namespace lossd {
 namespace {
 
-// Fills `room`, which has one span for each declared output, in the order of their names.
+// Fills `room`, which has one span for each output of the formula, in the order of their names.
 void WriteOutputs(const Loss& loss, Scores& scores, std::span<const std::span<char>> room) {
   const TensorMap outputs = loss.Outputs(scores);
-  const auto& declared = loss.task().outputs;
+  std::map<std::string, Output> declared = loss.task().outputs;
+  std::erase_if(declared, [](const auto& output) { return output.second.from_scorer; });
   const auto matches = [](const auto& got, const auto& want) {
     return got.first == want.first && got.second.dtype == want.second.dtype &&
            got.second.shape == want.second.shape;
@@ -46,6 +47,7 @@ EngineResult Formula::EnqueueOutputs(const Pending& pending, Backend& backend,
   };
   TensorMap outputs;
   for (const auto& [name, declared] : task().outputs) {
+    if (declared.from_scorer) continue;
     const Tensor& tensor = outputs[name] = Allocated(backend, {declared.dtype, declared.shape});
     formula.outputs.emplace_back(static_cast<char*>(tensor.data), tensor.bytes());
   }
@@ -75,6 +77,7 @@ std::vector<RowGrad> Formula::RowGrads(const TensorMap& upstream, Backend& backe
   std::vector<RowGrad> grads(task().rows());
   std::vector<RowGrad> unit;
   for (const auto& [name, tensor] : upstream) {
+    if (task().outputs.at(name).from_scorer) continue;
     unit.assign(task().rows(), {});
     if (tensor.device.is_cpu() || tensor.bytes() == 0) reader.Synchronize();  // for the scores
     const std::vector<double> factors = Convert<double>(OnHost(reader, tensor));

@@ -25,13 +25,16 @@ class HeadStep : public LossStep {
   EngineResult RunForward(const Call& call) override {
     needs_ = NeedsOf(call.inputs);
     const Reserve reserve = ReserveFor(call, true);
-    const std::unique_ptr<Scorer> scorer = MakeScorer(call, reserve, true);
+    set_state_ = nullptr;
+    TensorMap outputs = ScorerOutputs(call.backend);
+    const std::unique_ptr<Scorer> scorer = MakeScorer(call, reserve, outputs, true);
     ForwardPass pass(PassOf(call, reserve, *scorer));
     std::unique_ptr<Plan> plan = ChooseForward(pass);
     const Work work = plan->Forward(pass);
     if (work.held_bytes)
       slot_ = workspace_->Keep(std::move(plan), *work.held_bytes, work.borrowed_bytes);
     EngineResult result = pass.TakeResult();
+    result.outputs.merge(outputs);
     result.report = ReportOf(work, pass);
     result.flops = work.flops;
     return result;
@@ -44,7 +47,8 @@ class HeadStep : public LossStep {
     if (!OnAll(call.context.votes, plan != nullptr)) plan = nullptr;
 
     const Reserve reserve = ReserveFor(call, false);
-    const std::unique_ptr<Scorer> scorer = MakeScorer(call, reserve, false);
+    const TensorMap no_outputs;
+    const std::unique_ptr<Scorer> scorer = MakeScorer(call, reserve, no_outputs, false);
     BackwardPass pass(PassOf(call, reserve, *scorer), upstream);
     if (!plan) plan = ChooseBackward(pass);
     std::optional<Work> work = plan ? plan->Backward(pass) : std::nullopt;
@@ -82,19 +86,36 @@ class HeadStep : public LossStep {
             execution_, gradients_, sampling_, reserve};
   }
 
-  std::unique_ptr<Scorer> MakeScorer(const Call& call, const Reserve& reserve, bool forward) const {
+  // Zeros, which stay at masked positions.
+  TensorMap ScorerOutputs(Backend& backend) const {
+    TensorMap outputs;
+    for (const auto& [name, declared] : task().outputs) {
+      if (!declared.from_scorer) continue;
+      const Tensor& tensor = outputs[name] = Allocated(backend, {declared.dtype, declared.shape});
+      backend.Zero(tensor.data, tensor.bytes());
+    }
+    return outputs;
+  }
+
+  std::unique_ptr<Scorer> MakeScorer(const Call& call, const Reserve& reserve,
+                                     const TensorMap& outputs, bool forward) {
     // A sampled Backward gathers rows from all over the weight, so it needs all of it cast.
     const bool samples = sampling_.options && !sampling_.obstacle;
     const GemmSettings settings{execution_.kernels(), samples ? 1 : reserve.cast_share,
                                 reserve.split_bytes};
-    const ScorerInputs inputs{task(),   call.inputs,        call.backend, call.context,
-                              settings, *formula_.scores(), forward,      !gradients_.empty()};
-    return task().kind == Task::Kind::kDistil ? MakeDistilScorer(inputs)
-                                              : MakeSoftmaxScorer(inputs);
+    const bool trains = !gradients_.empty();
+    const ScorerInputs inputs{
+        *loss_,  task(),     call.inputs, call.backend, call.context, settings, *formula_.scores(),
+        outputs, set_state_, forward,     trains};
+    if (task().kind == Task::Kind::kDistil) return MakeDistilScorer(inputs);
+    // Top ids are a set only for the sake of their gradient.
+    const bool has_sets = trains ? task().sets.any() : task().sets.given();
+    return has_sets ? MakeSetScorer(inputs) : MakeSoftmaxScorer(inputs);
   }
 
   GemmNeeds needs_;
   std::shared_ptr<PlanSlot> slot_;
+  std::shared_ptr<SetState> set_state_;
 };
 
 }  // namespace

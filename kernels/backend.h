@@ -14,7 +14,7 @@
 namespace lossd {
 
 // A kernel is a struct of its arguments. They are only named here, so that a file compiles just the
-// kernels that it runs. kernels/rows and kernels/sparse define them.
+// kernels that it runs. kernels/rows, kernels/sparse and kernels/sets define them.
 template <class Kernel>
 struct Staged;
 using RowKernel =
@@ -27,6 +27,12 @@ using RowKernel =
 using SparseKernel =
     std::variant<const struct DrawPicks*, const struct PackPicks*, const struct WeighPicks*,
                  const struct SortByColumn*, const struct SparseProduct*, const struct AddSquare*>;
+using SetKernel =
+    std::variant<const struct CountSlots*, const struct ListSlots*, const struct SortPairs*,
+                 const struct MergeSlots*, const struct MarkMembers*, const struct DotTokens*,
+                 const struct GatherProducts*, const struct FinishSets*, const struct WeighMembers*,
+                 const struct SetEntries*, const struct FindUpstream*, const struct SelectTop*,
+                 const struct WriteTop*>;
 
 class FusedKernels;
 
@@ -116,7 +122,7 @@ class Backend {
   virtual void PopRange() {}
 
   virtual void RunGemm(const Gemm& gemm) = 0;
-  // A RowKernel or a SparseKernel.
+  // A RowKernel, a SparseKernel or a SetKernel.
   template <class Kernel>
   void Run(const Kernel& kernel) {
     Dispatch(&kernel);
@@ -133,6 +139,7 @@ class Backend {
  private:
   virtual void Dispatch(RowKernel kernel) = 0;
   virtual void Dispatch(SparseKernel kernel) = 0;
+  virtual void Dispatch(SetKernel kernel) = 0;
 };
 
 // On a GPU, an NVTX range for as long as this lives.

@@ -3,7 +3,7 @@
 
 #include "kernels/cast_matrix.h"
 #include "kernels/communicator.h"
-#include "kernels/rows/score.h"
+#include "kernels/sets/top.h"
 
 namespace lossd {
 
@@ -20,9 +20,10 @@ class FusedKernels {
   // A GEMM followed by ScoreLogits. The kept matrix has a scale of its own: see kept_scale.
   // With a communicator, `weight` is this rank's slice, and the statistics are the whole rows'.
   // A row's statistics have the same bits whatever the other rows are, and whatever is kept.
+  // Candidates are collected only if nothing is kept.
   virtual void Score(const Matrix& hidden, const CastMatrix& weight, const LogitOptions& options,
                      const int32_t* targets, RowStats* stats, const Kept& kept,
-                     Communicator* communicator) = 0;
+                     Communicator* communicator, const CandidateLists& candidates) = 0;
 
   // A GEMM followed by DifferentiateLogits. `weight` is the vocabulary from `first_col` on.
   virtual void Differentiate(const Matrix& hidden, const Matrix& weight, int first_col,

@@ -36,6 +36,12 @@ struct Transform {
             static_cast<float>(temperature / softcap)};
   }
 
+  // With one more division, by this temperature.
+  LOSSD_HD Transform Over(float temperature) const {
+    if (capped()) return {inner, cap / temperature, inverse_cap * temperature};
+    return {inner / temperature};
+  }
+
   LOSSD_HD bool capped() const { return cap != 0; }
   LOSSD_HD bool identity() const { return !capped() && inner == 1; }
 
@@ -89,6 +95,10 @@ struct alignas(16) Partial {
     square += e * e;
     return e;
   }
+
+  // Leaves the target no mass, unless no other column has any. The sums then stay finite, and
+  // their top is kLowest.
+  LOSSD_HD void DropTarget() { target = kLowest; }
 
   LOSSD_HD void Merge(Partial other) {
     if (other.max > max || (other.max == max && other.argmax < argmax)) argmax = other.argmax;
@@ -164,9 +174,14 @@ struct RowGrad {
   float entropy = 0;
   float logit_sum = 0;
   float value = 0;  // for a divergence: with respect to the row's value
+  // With sets of tokens. `scores` is the factor on a vector of derivatives, one for each of the
+  // row's score ids and top ids: see Loss::DifferentiateScores.
+  float rest_logp = 0;
+  float scores = 0;
 
   bool is_zero() const {
-    return logp == 0 && lse == 0 && lse_square == 0 && entropy == 0 && logit_sum == 0 && value == 0;
+    return logp == 0 && lse == 0 && lse_square == 0 && entropy == 0 && logit_sum == 0 &&
+           value == 0 && rest_logp == 0 && scores == 0;
   }
   void AddScaled(const RowGrad& other, float factor) {
     // A statistic that the loss does not read stays unread even if `factor` has overflowed.
@@ -177,6 +192,8 @@ struct RowGrad {
     entropy += scaled(other.entropy);
     logit_sum += scaled(other.logit_sum);
     value += scaled(other.value);
+    rest_logp += scaled(other.rest_logp);
+    scores += scaled(other.scores);
   }
 };
 

@@ -52,10 +52,18 @@ class Builder {
 
 Request Logprobs(const v1::LogprobsOptions& options, const ModelInputs& model, const Tensor& ids,
                  const Maybe& mask) {
+  return Logprobs(options, model, ids, mask, {});
+}
+
+Request Logprobs(const v1::LogprobsOptions& options, const ModelInputs& model, const Tensor& ids,
+                 const Maybe& mask, const LogprobsInputs& inputs) {
   return Builder(&Loss::mutable_logprobs, options)
       .Models(model)
       .Input("ids", ids)
       .Input("mask", mask)
+      .Input("temperatures", inputs.temperatures)
+      .Input("score_ids", inputs.score_ids)
+      .Input("support_ids", inputs.support_ids)
       .Done();
 }
 
@@ -69,6 +77,7 @@ Request Grpo(const v1::GrpoOptions& options, const ModelInputs& policy, const Gr
       .Input("old_per_token_logps", inputs.old_per_token_logps)
       .Input("vllm_is_ratio", inputs.vllm_is_ratio)
       .Input("num_items_in_batch", inputs.num_items_in_batch)
+      .Input("support_ids", inputs.support_ids)
       .Done();
 }
 

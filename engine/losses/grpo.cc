@@ -8,6 +8,7 @@
 #include "engine/losses/options.h"
 #include "engine/losses/ratios.h"
 #include "engine/losses/registry.h"
+#include "engine/losses/sets.h"
 
 namespace lossd {
 namespace {
@@ -109,6 +110,7 @@ class Grpo : public Loss {
       sampler_ = inputs.Spread("vllm_is_ratio", shape, per_sequence_or_token);
       has_sampler_ = true;
     }
+    ReadSupport(task_, inputs, "support_ids", "selected_token_ids");
     ReadItems(inputs);
     ReadReference(inputs);
     if (!reference_ && !task_.other) MoveIdleSequencesLast();

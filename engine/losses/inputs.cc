@@ -16,14 +16,6 @@ constexpr int64_t kLargestSize = INT32_MAX - (1 << 20);
 
 Shape Leading(const Shape& shape) { return {shape.begin(), shape.end() - 1}; }
 
-std::string Index(const Shape& shape, int64_t position) {
-  Shape index(shape.size());
-  for (size_t axis = shape.size(); axis-- > 0; position /= shape[axis]) {
-    index[axis] = position % shape[axis];
-  }
-  return Describe(index);
-}
-
 void Reserve(Task& task) {
   task.positions.reserve(Elements(task.shape));
   task.targets.reserve(Elements(task.shape));
@@ -74,6 +66,22 @@ std::vector<int64_t> Inputs::Integers(const std::string& name, const Shape& shap
     Refuse("{}.dtype: got {}, want an integer type", name, NameOf(tensor.dtype));
   }
   return Convert<int64_t>(tensor);
+}
+
+int64_t Inputs::IdsEach(const std::string& name, const Shape& positions, int64_t most) {
+  const Tensor& tensor = Require(name);
+  if (tensor.shape.empty() || Leading(tensor.shape) != positions) {
+    Refuse("{}.shape: got {}, want the positions, {}, and one more dimension", name,
+           Describe(tensor.shape), Describe(positions));
+  }
+  Get(name, {tensor.shape});
+  if (IsFloat(tensor.dtype) || tensor.dtype == DType::kBool) {
+    Refuse("{}.dtype: got {}, want an integer type", name, NameOf(tensor.dtype));
+  }
+  if (tensor.cols() > most) {
+    Refuse("{}.shape[-1]: got {}, want at most {} ids a token", name, tensor.cols(), most);
+  }
+  return tensor.cols();
 }
 
 Broadcast Inputs::Spread(const std::string& name, const Shape& positions,
@@ -214,10 +222,18 @@ void Inputs::RefuseUnknown() const {
   }
 }
 
+std::string DescribeIndex(const Shape& shape, int64_t position) {
+  Shape index(shape.size());
+  for (size_t axis = shape.size(); axis-- > 0; position /= shape[axis]) {
+    index[axis] = position % shape[axis];
+  }
+  return Describe(index);
+}
+
 void AddRow(Task& task, int64_t position, int64_t target, const std::string& name) {
   if (target < 0 || target >= task.model.vocab) {
-    Refuse("{}{}: got {}, want a token id in [0, {})", name, Index(task.shape, position), target,
-           task.model.vocab);
+    Refuse("{}{}: got {}, want a token id in [0, {})", name, DescribeIndex(task.shape, position),
+           target, task.model.vocab);
   }
   task.positions.push_back(position);
   task.targets.push_back(target);

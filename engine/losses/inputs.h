@@ -51,6 +51,8 @@ class Inputs {
   const Tensor& Get(const std::string& name, const std::vector<Shape>& shapes);
   std::vector<double> Numbers(const std::string& name, const std::vector<Shape>& shapes);
   std::vector<int64_t> Integers(const std::string& name, const Shape& shape);
+  // The number of ids at each position. They stay on their device.
+  int64_t IdsEach(const std::string& name, const Shape& positions, int64_t most);
   // `shapes` are leading parts of `positions`, perhaps followed by ones.
   Broadcast Spread(const std::string& name, const Shape& positions,
                    const std::vector<Shape>& shapes);
@@ -96,6 +98,9 @@ class Inputs {
   std::set<std::string> read_;
   std::set<std::string> skipped_;
 };
+
+// A flat position as an index into `shape`, such as "[1, 7]".
+std::string DescribeIndex(const Shape& shape, int64_t position);
 
 // Appends a row whose target comes from the input `name`. Refuses an id outside the vocabulary.
 void AddRow(Task& task, int64_t position, int64_t target, const std::string& name);

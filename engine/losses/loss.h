@@ -37,6 +37,27 @@ struct Output {
   Shape shape = {};
   DType dtype = DType::kF32;
   bool differentiable = false;
+  // It has a vector at each position, which is too much for the host. The scorer writes it, and
+  // reads its upstream gradient, on the device.
+  bool from_scorer = false;
+};
+
+// The ids that a softmax task's rows have beside their targets. losses/sets.h fills this in.
+struct TokenSets {
+  // Inputs, shaped like the positions with one more dimension. Empty if absent.
+  std::string score_ids;
+  std::string support_ids;
+  std::string target_ids;  // for errors
+  int64_t scores = 0;      // K, the score ids of a row
+  int64_t tops = 0;        // how many of its likeliest ids are found
+
+  // Outputs from the scorer. Without the first, the formula gets Scores::score_logp.
+  std::string score_output;
+  std::string top_ids_output;
+  std::string top_logp_output;
+
+  bool given() const { return !score_ids.empty() || !support_ids.empty(); }
+  bool any() const { return given() || tops > 0; }
 };
 
 // What the engine must compute for a loss.
@@ -72,6 +93,8 @@ struct Task {
   bool smooths = false;          // RowGrad::logit_sum is used
   bool logit_sums = false;       // Scores::product_sums and bias_sum are read
   std::vector<float> class_weights;
+  std::vector<float> temperatures;  // by row, on top of the models' own; or empty
+  TokenSets sets;
   Distillation distillation;
   Pairwise pairwise{};
 
@@ -104,6 +127,9 @@ struct Scores {
   std::vector<RowStats> stats;  // for a formula, only with Task::all_stats
   std::vector<DistilStats> distil;
   std::vector<float> sums;
+  // With score ids. The first is [rows, K], with 0 at padding.
+  std::vector<float> score_logp;
+  std::vector<float> rest_logp;
 
   // With Task::logit_sums: each sequence's sum of its T * V products, masked positions included,
   // and the sum of the bias.
@@ -136,7 +162,8 @@ class Loss {
 
   const Task& task() const { return task_; }
 
-  // Host tensors, as declared in Task::outputs. Called once all scores are ready.
+  // Host tensors, as declared in Task::outputs, but for those from the scorer. Called once all
+  // scores are ready.
   virtual TensorMap Outputs(const Scores& scores) const = 0;
 
   // Sets row gradients[row], which starts as zeros, to the derivative of `output` for each row in
@@ -144,6 +171,11 @@ class Loss {
   // only their scores are ready. For kLogits and kPairwise no score is.
   virtual void Differentiate(const std::string& output, RowRange rows, const Scores& scores,
                              std::span<RowGrad> grads) const = 0;
+
+  // For a formula that reads Scores::score_logp. Sets `grads`, which start as zeros, to the vector
+  // that the row's RowGrad::scores multiplies: the derivative with respect to each of the K.
+  virtual void DifferentiateScores(int64_t /*row*/, const Scores& /*scores*/,
+                                   std::span<float> /*grads*/) const {}
 
   // The step as a run's dashboards see it, once all scores are ready. By default: the tokens, the
   // output `loss` and the entropy. A loss that the trainer finishes gives no tokens and no means,

@@ -23,6 +23,8 @@ std::unique_ptr<Plan> ChooseForward(ForwardPass& pass) {
       return MakeFrozenHeadPlan(tiling);
     case Execution::ROW_CHUNKS:
       return MakeRowChunkPlan(tiling);
+    case Execution::SPARSE:
+      return MakeSparsePlan(tiling);
     case Execution::DIRECT:  // the Forward of RECOMPUTE, with no Backward to come
     case Execution::RECOMPUTE:
       return MakeRecomputePlan(tiling);
@@ -32,6 +34,10 @@ std::unique_ptr<Plan> ChooseForward(ForwardPass& pass) {
 }
 
 std::unique_ptr<Plan> ChooseBackward(BackwardPass& pass) {
+  if (pass.task.sets.any()) {
+    const bool sparse = PlansSparse(pass.ProblemOf(pass.rows()), pass.execution);
+    return sparse ? MakeSparsePlan({.plan = Execution::SPARSE}) : nullptr;
+  }
   return pass.sampling.options && pass.rows() > 0 ? SampleAgain(pass) : nullptr;
 }
 

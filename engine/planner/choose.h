@@ -21,6 +21,7 @@ std::unique_ptr<Plan> MakeKeepPartPlan(const Tiling& tiling);
 std::unique_ptr<Plan> MakeFrozenHeadPlan(const Tiling& tiling);
 std::unique_ptr<Plan> MakeRowChunkPlan(const Tiling& tiling);
 std::unique_ptr<Plan> MakeRecomputePlan(const Tiling& tiling);
+std::unique_ptr<Plan> MakeSparsePlan(const Tiling& tiling);
 // These two score some rows first. They are null, and leave the reason in `pass.sampling`, if the
 // step is better run exact.
 std::unique_ptr<Plan> MakeSampledPlan(ForwardPass& pass);

@@ -35,6 +35,8 @@ std::optional<SamplingReport::Obstacle> ObstacleTo(const Task& task,
                                                    const v1::Execution& execution) {
   if (task.kind != Task::Kind::kSoftmax) return SamplingReport::LOSS;
   if (task.smooths) return SamplingReport::LABEL_SMOOTHING;
+  if (task.sets.any()) return SamplingReport::TOKEN_SETS;
+  if (!task.temperatures.empty()) return SamplingReport::TEMPERATURES;
   if (execution.plan() != v1::Execution::AUTO && execution.plan() != v1::Execution::SAMPLED) {
     return SamplingReport::FORCED_PLAN;
   }

@@ -32,7 +32,7 @@ int64_t StreamedRows(const Problem& p) {
 // Rows whose hidden gradient takes about as long as the host takes over a formula. A CPU never
 // waits for one, and has such rows only in forced chunks, so that its tests cover them.
 int64_t FormulaRows(const Problem& p, const Execution& limits) {
-  if (p.smooths) return 0;
+  if (p.costs.rewrites) return 0;
   if (p.device.formula_depth == 0) return std::min(p.rows, limits.max_rows());
   return Capped(std::max<int64_t>(p.device.formula_depth / p.vocab, 1) * WaveRows(p),
                 limits.max_rows());
@@ -206,7 +206,7 @@ std::optional<Tiling> FitKeepPart(const Problem& p, int64_t workspace, bool forc
 
 std::optional<Tiling> FitFrozenHead(const Problem& p, int64_t workspace, bool forced,
                                     const Execution& limits) {
-  if (p.weight_gradient || p.bias_gradient || p.smooths) return {};
+  if (p.weight_gradient || p.bias_gradient || p.costs.rewrites) return {};
   // A chunk is gone before the hidden gradient exists, so it may use its room.
   const int64_t room = workspace + p.gradient_bytes;
   const int64_t per_row = KeptPerRow(p) + p.costs.score_per_row;

@@ -7,9 +7,33 @@ namespace lossd {
 
 using v1::Execution;
 
+namespace {
+
+// With a few rows that have none, as a tool's tokens, the bet is that they get no gradient.
+bool MostHaveSupports(const Problem& p) { return 4 * p.costs.supported_rows > 3 * p.rows; }
+
+bool IsForced(const Execution& limits) {
+  return limits.plan() != Execution::AUTO && limits.plan() != Execution::SAMPLED;
+}
+
+}  // namespace
+
+bool PlansSparse(const Problem& p, const Execution& limits) {
+  if (limits.plan() == Execution::SPARSE) return p.costs.supported_rows > 0;
+  return !IsForced(limits) && MostHaveSupports(p) && p.costs.narrow_sets;
+}
+
 Tiling PlanStep(const Problem& p, int64_t workspace, const Execution& limits) {
   if (!p.any_gradient() || p.rows == 0) return FitRecompute(p, workspace, limits);
-  const bool forced = limits.plan() != Execution::AUTO && limits.plan() != Execution::SAMPLED;
+  const bool forced = IsForced(limits);
+  // A kept matrix has nothing of a support. Wide ones are recomputed, which then takes no GEMM for
+  // the logits.
+  if (const bool sparse = PlansSparse(p, limits); sparse || (!forced && MostHaveSupports(p))) {
+    PlanSweep(p, workspace, limits);
+    Tiling tiling = FitRecompute(p, workspace, limits);
+    if (sparse) tiling.plan = Execution::SPARSE;
+    return tiling;
+  }
   std::optional<Tiling> best;
   const auto consider = [&](Execution::Plan plan, auto fit) {
     if (!p.costs.can_keep || (forced && limits.plan() != plan)) return;

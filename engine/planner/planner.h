@@ -71,6 +71,9 @@ struct Sweep {
   int64_t working_bytes;
 };
 
+// Whether Backward is to visit only the rows' supports.
+bool PlansSparse(const Problem& problem, const v1::Execution& limits);
+
 // Both throw kResourceExhausted if nothing fits.
 Tiling PlanStep(const Problem& problem, int64_t workspace, const v1::Execution& limits);
 // `problem.vocab` counts the columns to recompute. With `has_sums`, all rows' hidden sums exist

@@ -20,6 +20,12 @@ struct ScorerCosts {
   double gemms = 1;            // the cost of the logits, in GEMMs of the model's own size
   int64_t kept_alignment = 8;  // see FusedKernels::KeptAlignment
   bool can_keep = true;        // a kept matrix can serve the row gradients that will come
+  bool rewrites = false;       // once Backward has rewritten it
+
+  // With sets of tokens.
+  int64_t supported_rows = 0;  // that have a support, outside which their gradient is usually zero
+  bool narrow_sets = false;    // gathering their ids' rows is faster than a GEMM
+  bool scores_densely = true;  // Forward runs a GEMM even if it keeps nothing
 };
 
 struct Problem {
@@ -46,7 +52,6 @@ struct Problem {
   int64_t cast_rows = 0;       // if the weight is cast in slices, their rows
   bool gathers = true;         // the rows are not consecutive among the hidden states
 
-  bool smooths = false;  // label smoothing, for which Backward rewrites a kept matrix
   bool reduced = false;  // the row gradients are known in Forward, up to one factor, or so we bet
   int64_t largest_group = 1;  // the most rows whose row gradients depend on each other
 

@@ -60,7 +60,6 @@ Problem Pass::ProblemOf(int64_t rows) const {
           .weight_element_bytes = SizeOf(of_weight.dtype),
           .reserved_bytes = reserve.counted,
           .cast_rows = weight.sliced() ? weight.slice_rows() : 0,
-          .smooths = task.smooths,
           .reduced = task.reduced() || bets,
           .largest_group = LargestGroup(task),
           .served = context.served,
@@ -77,6 +76,7 @@ double Pass::GradientFlops(int64_t rows) const {
 }
 
 double ForwardPass::ScoringFlops() const {
+  if (!scorer.costs().scores_densely) return 0;
   const int64_t other = task.other ? Elements(inputs.at(task.other->weight).shape) : 0;
   return GemmFlops(rows()) + 2.0 * rows() * other;
 }
@@ -96,7 +96,9 @@ BackwardPass::BackwardPass(const Pass& pass, const TensorMap& given)
 
 const Selection& BackwardPass::Selected(const Overlap& overlap) {
   if (!selection_) {
-    selection_ = Select({0, rows()}, formula.RowGrads(upstream, backend, overlap), context.votes);
+    std::vector<RowGrad> grads = formula.RowGrads(upstream, backend, overlap);
+    scorer.AddUpstream(upstream, grads);
+    selection_ = Select({0, rows()}, grads, context.votes);
   }
   return *selection_;
 }

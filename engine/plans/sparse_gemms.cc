@@ -106,15 +106,7 @@ void SparseGemms::Multiply(const Sinks& sinks, bool exported) {
       backend_.Run(
           SparseProduct{columns, model_.AllRows(), sinks.weight, nullptr, &moments->weight, unit_});
     }
-    if (sinks.bias) {
-      const DeviceArray one(backend_, std::vector{1.0f});
-      backend_.Run(SparseProduct{columns,
-                                 {one.data(), DType::kF32, model_.AllRows().rows, 1, 0},
-                                 {sinks.bias.data, DType::kF32, columns.count, 1, 1},
-                                 nullptr,
-                                 &moments->bias,
-                                 unit_});
-    }
+    if (sinks.bias) columns.Sum(backend_, sinks.bias, &moments->bias, unit_);
   }
   if (sinks.hidden) CompareTwins();
 }

@@ -78,6 +78,7 @@ BoundModel::BoundModel(const Model& model, const Task& task, const TensorMap& in
                     OnBackend(inputs, model.hidden, on).dtype, settings.cast_share)),
       source_rows(SourceRows(task, inputs.at(model.hidden).packed_rows.has_value())),
       hidden_(MatrixOf(OnBackend(inputs, model.hidden, on))),
+      temperatures_(task.temperatures),
       split_bytes_(weight.dtype == DType::kF32 ? settings.split_bytes : 0),
       class_weights_(on, task.class_weights) {
   if (context.await) {
@@ -127,6 +128,24 @@ RowView BoundModel::Rows(std::span<const int32_t> rows) const {
   std::transform(rows.begin(), rows.end(), sources.begin(),
                  [this](int32_t row) { return source_rows[row]; });
   return {backend, hidden_, sources, await_};
+}
+
+RowOptions BoundModel::OptionsOf(RowRange range) const {
+  RowOptions own{options, {}};
+  if (temperatures_.empty()) return own;
+  own.owner = {backend, temperatures_.subspan(range.begin, range.size())};
+  own.temperatures = own.owner.data();
+  return own;
+}
+
+RowOptions BoundModel::OptionsOf(std::span<const int32_t> rows) const {
+  RowOptions own{options, {}};
+  if (temperatures_.empty()) return own;
+  std::vector<float> chosen(rows.size());
+  std::ranges::transform(rows, chosen.begin(), [this](int32_t row) { return temperatures_[row]; });
+  own.owner = {backend, chosen};
+  own.temperatures = own.owner.data();
+  return own;
 }
 
 const Matrix& BoundModel::AllRows() const {

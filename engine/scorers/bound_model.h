@@ -46,6 +46,11 @@ struct GemmSettings {
   int64_t split_bytes;  // for fp32 on tensor cores; 0 to leave it to the BLAS
 };
 
+// LogitOptions for chosen rows, with the memory of their temperatures.
+struct RowOptions : LogitOptions {
+  DeviceArray<float> owner;
+};
+
 // Lives for one pass. The compute type is that of the hidden states.
 class BoundModel {
  public:
@@ -56,8 +61,15 @@ class BoundModel {
   RowView Rows(RowRange range) const;
   RowView Rows(std::span<const int32_t> rows) const;
 
+  // Their options.
+  RowOptions OptionsOf(RowRange range) const;
+  RowOptions OptionsOf(std::span<const int32_t> rows) const;
+
   // Once they have all arrived.
   const Matrix& AllRows() const;
+
+  // What forms the logits.
+  const char* kernels() const { return fused != nullptr ? fused->name() : backend.name(); }
 
   // A gathered row's bytes.
   int64_t row_bytes() const { return Scratch::Bytes(hidden_.dtype, 1, hidden_.cols); }
@@ -88,7 +100,7 @@ class BoundModel {
   Communicator* communicator;  // null unless sharded
   CastMatrix weight;           // then this rank's slice
   Matrix whole_bias;           // [1, V] over all ranks, or absent
-  LogitOptions options;
+  LogitOptions options;        // without what differs by row
   FusedKernels* fused = nullptr;
   std::vector<int32_t> source_rows;  // by task row: the row of `hidden`
 
@@ -98,6 +110,7 @@ class BoundModel {
   bool WeightIsBf16() const;
 
   Matrix hidden_;
+  std::span<const float> temperatures_;
   int64_t split_bytes_;
   mutable std::optional<bool> hidden_is_bf16_;
   mutable std::optional<bool> weight_is_bf16_;

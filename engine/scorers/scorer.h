@@ -41,6 +41,22 @@ struct Tiles {
       fill;
 };
 
+// The entries of G that are not zero, in this rank's columns, row after row of a selection.
+struct GradientEntries {
+  GradientEntries(Backend& backend, std::vector<int32_t> row_starts)
+      : starts(std::move(row_starts)),
+        device_starts(backend, starts),
+        rows(backend, starts.back()),
+        columns(backend, starts.back()),
+        values(backend, starts.back()) {}
+
+  std::vector<int32_t> starts;  // [selection + 1]
+  DeviceArray<int32_t> device_starts;
+  DeviceArray<int32_t> rows;
+  DeviceArray<int32_t> columns;
+  DeviceArray<float> values;
+};
+
 // Lives for one call, and writes to and reads from the step's Scores.
 class Scorer {
  public:
@@ -56,6 +72,10 @@ class Scorer {
 
   // Of the rows that Score was last given, on the device. Null unless they are a softmax's.
   virtual RowStats* latest_stats() const { return nullptr; }
+
+  // Takes the upstream gradients of the outputs from the scorer, and sets RowGrad::scores of each
+  // row that has one. Waits.
+  virtual void AddUpstream(const TensorMap& /*upstream*/, std::span<RowGrad> /*grads*/) {}
 
   // True only if a row's hidden state is known to be finite, so that a factor of 0 removes it.
   virtual bool IsFinite(int32_t row) const = 0;
@@ -74,20 +94,32 @@ class Scorer {
 
   // Valid while the scorer lives.
   virtual Tiles Recompute(const Selection& selection) = 0;
+
+  // G itself, if each row's is zero outside its support. Its `rows` are those of the hidden states.
+  virtual std::optional<GradientEntries> AsEntries(const Selection& /*selection*/) {
+    return std::nullopt;
+  }
 };
 
+// What the scorer of sets of tokens leaves on the device for Backward.
+struct SetState;
+
 struct ScorerInputs {
+  const Loss& loss;
   const Task& task;
   const TensorMap& tensors;
   Backend& backend;
   const EngineContext& context;
   GemmSettings settings;
   Scores& scores;
+  const TensorMap& outputs;  // in Forward: those from the scorer, on the device and zero
+  std::shared_ptr<SetState>& set_state;
   bool forward;  // only then does a reference need its tensors
   bool for_gradients;
 };
 
 std::unique_ptr<Scorer> MakeSoftmaxScorer(const ScorerInputs& inputs);
+std::unique_ptr<Scorer> MakeSetScorer(const ScorerInputs& inputs);
 std::unique_ptr<Scorer> MakeDistilScorer(const ScorerInputs& inputs);
 
 // Of one of a softmax task's rows. The target counts from the start of the model's slice.

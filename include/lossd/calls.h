@@ -31,10 +31,19 @@ struct GrpoInputs {
   std::optional<ModelInputs> reference = {};
   Maybe vllm_is_ratio = {};
   Maybe num_items_in_batch = {};
+  Maybe support_ids = {};
+};
+
+struct LogprobsInputs {
+  Maybe temperatures = {};
+  Maybe score_ids = {};
+  Maybe support_ids = {};
 };
 
 Request Logprobs(const v1::LogprobsOptions& options, const ModelInputs& model, const Tensor& ids,
                  const Maybe& mask = {});
+Request Logprobs(const v1::LogprobsOptions& options, const ModelInputs& model, const Tensor& ids,
+                 const Maybe& mask, const LogprobsInputs& inputs);
 Request Grpo(const v1::GrpoOptions& options, const ModelInputs& policy, const GrpoInputs& inputs);
 
 Request Dpo(const v1::DpoOptions& options, const ModelInputs& policy, const Tensor& target,

@@ -38,6 +38,7 @@ class CpuBackend : public Backend {
  private:
   void Dispatch(RowKernel kernel) override;
   void Dispatch(SparseKernel kernel) override;
+  void Dispatch(SetKernel kernel) override;
 
   Allocator* allocator_;
 };

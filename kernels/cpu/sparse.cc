@@ -104,7 +104,8 @@ void Launch(const SparseProduct& product) {
         const float value = lines.values[at];
         const Row from = source[lines.indices[at]];
         for (int first = 0; first < width; first += kPack) {
-          const Pack terms = Team::Load(from, first);
+          Pack terms = Team::Load(from, first);
+          RoundPack(product.rounding, terms);
           for (int i = 0; i < kPack; ++i) sums[first + i] += value * terms[i];
         }
       }

@@ -50,6 +50,7 @@ class CudaBackend : public Backend {
  private:
   void Dispatch(RowKernel kernel) override;
   void Dispatch(SparseKernel kernel) override;
+  void Dispatch(SetKernel kernel) override;
 
   // On `sms` multiprocessors, or all for 0.
   void RunGemm(const Gemm& gemm, int32_t sms);

@@ -49,7 +49,7 @@ struct DifferentiateLogits {
   LOSSD_HD void operator()(Team& team, int64_t row) const {
     Coefficients k = coefficients[row];
     k.target -= first_col;
-    DifferentiateRow(team, products[row], options, k, out[row]);
+    DifferentiateRow(team, products[row], options.ForRow(row), k, out[row]);
   }
 };
 

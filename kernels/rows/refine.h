@@ -64,7 +64,7 @@ struct RefineRows {
                                                  here(rival) ? weight[rival] : Row{}, fold);
     if (!team.leader()) return;
     float exact[] = {ClampMasked(dots.target), ClampMasked(dots.rival)};
-    options.transform.Apply(exact);
+    options.ForRow(row).transform.Apply(exact);
     const float gain =
         (exact[0] - result.target_logit) - (has_rival ? exact[1] - result.rival_logit : 0);
     if (!(fabsf(gain) < 1)) return;  // Logits so large that fp32 itself has no digits to offer.

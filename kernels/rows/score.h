@@ -5,6 +5,26 @@
 
 namespace lossd {
 
+// One bit for each column of each row, the lowest first. Absent without `words`.
+struct BitRows {
+  const uint32_t* words = nullptr;
+  int64_t stride = 0;  // in words
+
+  // Rows are padded to the 256 columns that a fused GEMM reads at once.
+  static int64_t StrideFor(int64_t cols) { return RoundUp(cols, 256) / 32; }
+
+  LOSSD_HD explicit operator bool() const { return words != nullptr; }
+  LOSSD_HD BitRows From(int64_t row) const {
+    return {words != nullptr ? words + row * stride : nullptr, stride};
+  }
+  // In the first row's pack that begins at `first`, puts `value` where a bit is set.
+  LOSSD_HD void Replace(Pack& pack, int first, float value) const {
+    const uint32_t bits = words[first / 32] >> first % 32;
+    LOSSD_UNROLL
+    for (int i = 0; i < kPack; ++i) pack[i] = (bits >> i & 1) != 0 ? value : pack[i];
+  }
+};
+
 // What turns a model's products into logits, over the columns in hand.
 struct LogitOptions {
   Matrix bias;  // [1, cols] fp32, or absent
@@ -16,6 +36,27 @@ struct LogitOptions {
   // Where a rank's slice begins. RowStats::rival counts from the start of the vocabulary; targets
   // count from here, and are -1 on the other ranks.
   int32_t first_token = 0;
+  // These two are by row, for the rows in hand.
+  const float* temperatures = nullptr;  // which divide what `transform` gives
+  // Columns that scoring leaves out, as it does the target. The statistics are then those of a
+  // softmax over the other columns alone, with no target. Only `logit_sum` still has them all.
+  BitRows excluded = {};
+
+  // For a kernel that works on one row.
+  LOSSD_HD LogitOptions ForRow(int64_t row) const {
+    LogitOptions own = *this;
+    if (temperatures != nullptr) own.transform = transform.Over(temperatures[row]);
+    own.temperatures = nullptr;
+    own.excluded = excluded.From(row);
+    return own;
+  }
+  // For the rows from `first` on.
+  LogitOptions From(int64_t first) const {
+    LogitOptions later = *this;
+    if (temperatures != nullptr) later.temperatures += first;
+    later.excluded = excluded.From(first);
+    return later;
+  }
 
   LOSSD_HD bool Tracks(float max) const { return extras || fabsf(max) >= track_from; }
   LOSSD_HD bool plain() const { return !bias && transform.identity() && !class_weights && !extras; }
@@ -36,10 +77,12 @@ struct LogitOptions {
             class_weights.Cols(first, count),
             extras,
             track_from,
-            first_token};
+            first_token,
+            temperatures};
   }
 };
 
+// `options` are those of the row.
 template <class Team>
 LOSSD_HD RowStats ScoreRow(Team& team, const Row& products, const LogitOptions& options,
                            int32_t target) {
@@ -53,6 +96,7 @@ LOSSD_HD RowStats ScoreRow(Team& team, const Row& products, const LogitOptions& 
     }
     FillTail<Team>(z, first, products.cols, kMasked);
     sums.target += Exchange(z, first, target, kMasked);
+    if (options.excluded) options.excluded.Replace(z, first, kMasked);
     if (const float max = MaxOf(z); max > sums.max) {
       sums.Raise(max);
       sums.argmax = kNoColumn;
@@ -65,10 +109,13 @@ LOSSD_HD RowStats ScoreRow(Team& team, const Row& products, const LogitOptions& 
     LOSSD_UNROLL
     for (int i = 0; i < kPack; ++i) sums.Add(z[i]);
   };
-  return Finish(team.template Reduce<Partial>(products.cols, products, options.bias[0], fold));
+  Partial all = team.template Reduce<Partial>(products.cols, products, options.bias[0], fold);
+  if (options.excluded) all.DropTarget();
+  return Finish(all);
 }
 
-// Scores whole rows. If asked to, it keeps kHeadroom * p * slope, and 0 for the target.
+// Scores whole rows. If asked to, it keeps kHeadroom * p * slope, and 0 for the target. What it
+// keeps of an excluded column may be anything.
 struct ScoreLogits {
   Matrix products;  // [rows, V] fp32
   LogitOptions options;
@@ -84,24 +131,25 @@ struct ScoreLogits {
 
   template <class Team>
   LOSSD_HD void operator()(Team& team, int64_t row) const {
-    RowStats result = ScoreRow(team, products[row], options, targets[row]);
+    const LogitOptions own = options.ForRow(row);
+    RowStats result = ScoreRow(team, products[row], own, targets[row]);
     result.kept_scale = 1 / (kHeadroom * result.top_prob);
     if (team.leader()) stats[row] = result;
-    if (kept.first) Keep(team, row, result, kept.first, 0);
-    if (kept.second) Keep(team, row, result, kept.second, kept.first.cols);
+    if (kept.first) Keep(team, row, own, result, kept.first, 0);
+    if (kept.second) Keep(team, row, own, result, kept.second, kept.first.cols);
   }
 
   template <class Team>
-  LOSSD_HD void Keep(Team& team, int64_t row, const RowStats& result, const Matrix& part,
-                     int first_col) const {
+  LOSSD_HD void Keep(Team& team, int64_t row, const LogitOptions& own, const RowStats& result,
+                     const Matrix& part, int first_col) const {
     const float factor = kHeadroom * result.top_prob;
     const int32_t target = targets[row] - first_col;
     team.Visit(part.cols, products.Cols(first_col, part.cols)[row],
                options.bias.Cols(first_col, part.cols)[0], [&](int first, Pack& z, Pack& bias) {
-                 options.ToLogits(z, bias);
+                 own.ToLogits(z, bias);
                  LOSSD_UNROLL
                  for (int i = 0; i < kPack; ++i) {
-                   z[i] = factor * FastExp(z[i] - result.top()) * options.transform.Slope(z[i]);
+                   z[i] = factor * FastExp(z[i] - result.top()) * own.transform.Slope(z[i]);
                  }
                  Exchange(z, first, target, 0);
                  team.Store(part[row], first, z);
@@ -113,7 +161,7 @@ struct ScoreLogits {
 struct UnmaskTargets {
   int64_t count;
   Matrix bias;  // [1, V] over all ranks
-  Transform transform;
+  LogitOptions options;
   const int32_t* tokens;  // [count], from the start of the vocabulary
   RowStats* stats;        // [count], updated
 
@@ -122,7 +170,8 @@ struct UnmaskTargets {
 
   template <class Team>
   LOSSD_HD void operator()(Team& team, int64_t row) const {
-    if (team.leader()) UnmaskTarget(bias[0].Get(tokens[row]), transform, stats[row]);
+    if (team.leader())
+      UnmaskTarget(bias[0].Get(tokens[row]), options.ForRow(row).transform, stats[row]);
   }
 };
 

@@ -29,6 +29,7 @@ struct SparseProduct {
   const int32_t* out_rows = nullptr;  // by line; null: the line's own number
   double* square = nullptr;           // if set, gains the squared norm of the sums over `unit`
   float unit = 1;
+  DType rounding = DType::kF32;  // `source` is read as if it had been cast to this
 };
 
 // Adds the squared norm of a matrix over `unit`.

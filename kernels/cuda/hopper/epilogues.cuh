@@ -5,11 +5,36 @@
 
 namespace lossd::cuda::hopper {
 
+// The temperatures of a thread's two rows. Without kByRow they are the constant 1.
+template <bool kByRow>
+struct Temperatures {
+  float values[2] = {1, 1};
+
+  __device__ __forceinline__ void Load(const LogitOptions& options, int row, int rows) {
+    if (!kByRow || options.temperatures == nullptr) return;
+    values[0] = options.temperatures[min(row, rows - 1)];
+    values[1] = options.temperatures[min(row + 8, rows - 1)];
+  }
+  __device__ __forceinline__ void Apply(const LogitOptions& options, Fragment& z) const {
+    if (!kByRow || options.temperatures == nullptr) return;
+    z.Divide(0, values[0]);
+    z.Divide(1, values[1]);
+  }
+  // The softcap's slope at entry i.
+  __device__ __forceinline__ float Slope(const Transform& transform, const Fragment& z,
+                                         int i) const {
+    return transform.Slope(kByRow ? z.values[i] * values[Fragment::Half(i)] : z.values[i]);
+  }
+};
+
+// In both epilogues, kByRow compiles in what differs from row to row: temperatures, excluded
+// columns and candidates. The usual step has none of them, and pays nothing.
+
 // Reduces each run of tiles to one Partial per row. With kKeep it also stores
 // e^(z - shift) * slope in the first `kept_cols` columns, and 0 for the target. shifts.cuh says
 // what the shift is. The sums use a running maximum instead, so they are right even where the
 // stored values overflow.
-template <DType kOperands, bool kKeep>
+template <DType kOperands, bool kKeep, bool kByRow>
 struct ScoreEpilogue {
   static constexpr DType kType = kOperands;
   static constexpr bool kShiftsEachTile = kKeep && kType == DType::kF16;
@@ -22,6 +47,7 @@ struct ScoreEpilogue {
   const int32_t* targets;  // [rows]
   float* shifts;           // with kKeep: [rows] in bf16; [rows, kept tiles], out, in fp16
   Partial* partials;       // [rows, runs], out
+  CandidateLists candidates;
 
   struct State {
     int row;
@@ -29,11 +55,13 @@ struct ScoreEpilogue {
     float shift[2];
     Partial sums[2];
     ColumnValues bias;
+    Temperatures<kByRow> temperatures;
   };
 
   __device__ __forceinline__ State Begin(int row) const {
     State state;
     state.row = row;
+    state.temperatures.Load(options, row, rows);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int own = min(row + 8 * half, rows - 1);
@@ -45,6 +73,14 @@ struct ScoreEpilogue {
 
   __device__ __forceinline__ void Prefetch(State& state, int first_col) const {
     if (options.bias) state.bias.Load(options.bias, first_col);
+    if (kByRow && options.excluded && Lane() % 4 < 2) {
+      const uint32_t* bits = ExcludedOf(state, Lane() % 2).words + first_col / 32;
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(bits));
+    }
+  }
+
+  __device__ __forceinline__ BitRows ExcludedOf(const State& state, int half) const {
+    return options.excluded.From(min(state.row + 8 * half, rows - 1));
   }
 
   __device__ __forceinline__ void SumLogits(State& state, Fragment& z) const {
@@ -85,10 +121,20 @@ struct ScoreEpilogue {
 
   __device__ __forceinline__ void Consume(State& state, Fragment& z, TileWriter& writer) const {
     z.ToLogits(options, state.bias);
+    state.temperatures.Apply(options, z);
     if (options.extras) SumLogits(state, z);
     z.FillTail(cols, kMasked);
+    if (kByRow && !kKeep && candidates.lists != nullptr) {
+      if (state.row < rows) z.Collect(0, candidates, state.row, options.first_token);
+      if (state.row + 8 < rows) z.Collect(1, candidates, state.row + 8, options.first_token);
+      __syncwarp();
+    }
     state.sums[0].target += z.Exchange(0, state.target[0], kMasked);
     state.sums[1].target += z.Exchange(1, state.target[1], kMasked);
+    if (kByRow && options.excluded) {
+      z.Replace(0, ExcludedOf(state, 0), kMasked);
+      z.Replace(1, ExcludedOf(state, 1), kMasked);
+    }
     RaiseMaxima(state, z);
 
     const auto add = [&](int i) { return state.sums[Fragment::Half(i)].Add(z.values[i]); };
@@ -96,8 +142,9 @@ struct ScoreEpilogue {
       const float factors[] = {Factor(state, 0, z.first_col), Factor(state, 1, z.first_col)};
       const auto entry = [&](int i) { return add(i) * factors[Fragment::Half(i)]; };
       if (options.transform.capped()) {
-        writer.Write<kType>(z.first_col,
-                            [&](int i) { return entry(i) * options.transform.Slope(z.values[i]); });
+        writer.Write<kType>(z.first_col, [&](int i) {
+          return entry(i) * state.temperatures.Slope(options.transform, z, i);
+        });
       } else {
         writer.Write<kType>(z.first_col, entry);
       }
@@ -131,7 +178,7 @@ struct ScoreEpilogue {
 };
 
 // Stores the gradient of the logits. See Coefficients.
-template <DType kOperands>
+template <DType kOperands, bool kByRow>
 struct GradientEpilogue {
   static constexpr DType kType = kOperands;
 
@@ -143,12 +190,14 @@ struct GradientEpilogue {
   struct State {
     Coefficients k[2];
     ColumnValues bias;
+    Temperatures<kByRow> temperatures;
   };
 
   __device__ __forceinline__ State Begin(int row) const {
     State state;
     state.k[0] = coefficients[min(row, rows - 1)];
     state.k[1] = coefficients[min(row + 8, rows - 1)];
+    state.temperatures.Load(options, row, rows);
     return state;
   }
 
@@ -158,6 +207,7 @@ struct GradientEpilogue {
 
   __device__ __forceinline__ void Consume(State& state, Fragment& z, TileWriter& writer) const {
     z.ToLogits(options, state.bias);
+    state.temperatures.Apply(options, z);
     const auto unscaled = [&](int i, float class_weight) {
       const Coefficients& k = state.k[Fragment::Half(i)];
       const float d = z.values[i] - k.top;
@@ -165,7 +215,7 @@ struct GradientEpilogue {
       return e * k.a + (e * d * k.b + k.c * class_weight);
     };
     const auto sloped = [&](int i, float class_weight) {
-      z.values[i] = unscaled(i, class_weight) * options.transform.Slope(z.values[i]);
+      z.values[i] = unscaled(i, class_weight) * state.temperatures.Slope(options.transform, z, i);
     };
     if (options.class_weights) {
       ColumnValues weights;

@@ -7,7 +7,7 @@
 #include "kernels/cuda/hopper/tiles.cuh"
 #include "kernels/cuda/packs.cuh"
 #include "kernels/cuda/warp.cuh"
-#include "kernels/rows/score.h"
+#include "kernels/sets/top.h"
 
 namespace lossd::cuda::hopper {
 
@@ -122,6 +122,47 @@ struct Fragment {
       }
     }
     return old;
+  }
+
+  __device__ __forceinline__ void Divide(int half, float divisor) {
+    const float factor = 1 / divisor;
+#pragma unroll
+    for (int i = 0; i < kFragment; ++i) {
+      if (Half(i) == half) values[i] = UnfusedProduct(values[i], factor);
+    }
+  }
+
+  // Puts `value` in the columns of row `half` whose bits are set in the first row of `bits`.
+  __device__ __forceinline__ void Replace(int half, const BitRows& bits, float value) {
+    const auto* from = reinterpret_cast<const uint4*>(bits.words + first_col / 32);
+    const uint4 low = __ldg(from);
+    const uint4 high = __ldg(from + 1);
+    uint32_t words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+    for (uint32_t& word : words) word >>= 2 * (Lane() % 4);
+#pragma unroll
+    for (int i = 0; i < kFragment; ++i) {
+      if (Half(i) != half) continue;
+      values[i] = (words[Offset(i) / 32] & 1u << Offset(i) % 32) != 0 ? value : values[i];
+    }
+  }
+
+  // Appends the logits of row `half` that reach its floor to the list of `row`.
+  __device__ __forceinline__ void Collect(int half, const CandidateLists& candidates, int64_t row,
+                                          int first_token) const {
+    const float floor = candidates.floors[row * candidates.floor_stride].logit;
+    int count = 0;
+#pragma unroll
+    for (int i = 0; i < kFragment; ++i) count += Half(i) == half && values[i] >= floor ? 1 : 0;
+    if (count == 0) return;
+    const int start = atomicAdd(candidates.counts + row, count);
+    if (start + count > candidates.capacity) return;
+    Candidate* out = candidates.lists + row * candidates.capacity + start;
+    const int token = first_token + thread_col();
+#pragma unroll
+    for (int i = 0; i < kFragment; ++i) {
+      if (Half(i) == half && values[i] >= floor) *out++ = {values[i], token + Offset(i)};
+    }
   }
 };
 

@@ -85,12 +85,12 @@ class HopperKernels : public FusedKernels {
   int64_t KeptAlignment() const override { return kTileCols; }
 
   void Score(const Matrix& hidden, const CastMatrix& weight, const LogitOptions& options,
-             const int32_t* targets, RowStats* stats, const Kept& kept,
-             Communicator* communicator) override {
+             const int32_t* targets, RowStats* stats, const Kept& kept, Communicator* communicator,
+             const CandidateLists& candidates) override {
     const Schedule schedule = ScheduleOf(hidden, weight.rows, kMaxRuns);
-    const Scoring job{hidden,       weight,   options,
-                      targets,      stats,    kept,
-                      communicator, schedule, {backend_, hidden.rows * schedule.runs}};
+    const Scoring job{
+        hidden, weight,       options,    targets,  stats,
+        kept,   communicator, candidates, schedule, {backend_, hidden.rows * schedule.runs}};
     const bool bf16 = hidden.dtype == DType::kBF16;
     if (kept) return bf16 ? KeepBf16(job) : KeepF16(job);
     bf16 ? Multiply<DType::kBF16, false>(job, nullptr) : Multiply<DType::kF16, false>(job, nullptr);
@@ -100,14 +100,17 @@ class HopperKernels : public FusedKernels {
   void Differentiate(const Matrix& hidden, const Matrix& weight, int first_col,
                      const LogitOptions& options, const Coefficients* coefficients,
                      const Matrix& out) override {
-    const Maps maps = MapsOf(hidden, weight, out);
-    const Schedule schedule = ScheduleOf(hidden, weight.rows, weight.rows);
-    const int rows = hidden.rows;
-    if (hidden.dtype == DType::kBF16) {
-      Launch(maps, schedule,
-             GradientEpilogue<DType::kBF16>{rows, first_col, options, coefficients});
+    const auto launch = [&]<DType kType, bool kByRow>(GradientEpilogue<kType, kByRow> epilogue) {
+      epilogue = {static_cast<int>(hidden.rows), first_col, options, coefficients};
+      Launch(MapsOf(hidden, weight, out), ScheduleOf(hidden, weight.rows, weight.rows), epilogue);
+    };
+    const bool bf16 = hidden.dtype == DType::kBF16;
+    if (options.temperatures != nullptr) {
+      bf16 ? launch(GradientEpilogue<DType::kBF16, true>{})
+           : launch(GradientEpilogue<DType::kF16, true>{});
     } else {
-      Launch(maps, schedule, GradientEpilogue<DType::kF16>{rows, first_col, options, coefficients});
+      bf16 ? launch(GradientEpilogue<DType::kBF16, false>{})
+           : launch(GradientEpilogue<DType::kF16, false>{});
     }
   }
 
@@ -121,6 +124,7 @@ class HopperKernels : public FusedKernels {
     RowStats* stats;
     const Kept& kept;
     Communicator* communicator;
+    const CandidateLists& candidates;
     Schedule schedule;
     DeviceArray<Partial> partials;  // [rows, runs]
   };
@@ -158,19 +162,29 @@ class HopperKernels : public FusedKernels {
     });
   }
 
-  // One launch, or one for each slice of a weight that is cast in slices. With `chosen`, only the
-  // kept columns of those bands.
   template <DType kType, bool kKeep>
   void Multiply(const Scoring& job, float* shifts, const int32_t* chosen = nullptr) {
+    if (job.options.temperatures != nullptr || job.options.excluded ||
+        job.candidates.lists != nullptr) {
+      return MultiplySlices<kType, kKeep, true>(job, shifts, chosen);
+    }
+    MultiplySlices<kType, kKeep, false>(job, shifts, chosen);
+  }
+
+  // One launch, or one for each slice of a weight that is cast in slices. With `chosen`, only the
+  // kept columns of those bands.
+  template <DType kType, bool kKeep, bool kByRow>
+  void MultiplySlices(const Scoring& job, float* shifts, const int32_t* chosen) {
     const int vocab = job.weight.rows;
-    const ScoreEpilogue<kType, kKeep> epilogue{static_cast<int>(job.hidden.rows),
-                                               vocab,
-                                               static_cast<int>(job.kept.cols()),
-                                               job.schedule.runs,
-                                               job.options,
-                                               job.targets,
-                                               shifts,
-                                               job.partials.data()};
+    const ScoreEpilogue<kType, kKeep, kByRow> epilogue{static_cast<int>(job.hidden.rows),
+                                                       vocab,
+                                                       static_cast<int>(job.kept.cols()),
+                                                       job.schedule.runs,
+                                                       job.options,
+                                                       job.targets,
+                                                       shifts,
+                                                       job.partials.data(),
+                                                       job.candidates};
     Schedule schedule = job.schedule;
     schedule.chosen = chosen;
     const int64_t run = schedule.run_length * kTileCols;
@@ -190,14 +204,15 @@ class HopperKernels : public FusedKernels {
   void Finish(const Scoring& job, const Redo& redo) {
     const int rows = job.hidden.rows;
     const Parts runs{job.partials.data(), job.schedule.runs, job.schedule.runs, 1};
+    const bool without_target = static_cast<bool>(job.options.excluded);
     if (job.communicator == nullptr)
-      return LaunchOnRows(FinishRows, rows, runs, rows, job.stats, redo);
+      return LaunchOnRows(FinishRows, rows, runs, rows, without_target, job.stats, redo);
     const DeviceArray<Partial> own(backend_, rows);
     LaunchOnRows(MergeRuns, rows, runs, rows, job.options.first_token, own.data());
     const Buffer all =
         job.communicator->Gather(backend_, own.buffer(), job.hidden.rows * sizeof(Partial));
     const Parts ranks{static_cast<const Partial*>(all->data()), job.communicator->count(), 1, rows};
-    LaunchOnRows(FinishRows, rows, ranks, rows, job.stats, redo);
+    LaunchOnRows(FinishRows, rows, ranks, rows, without_target, job.stats, redo);
   }
 
   template <class Kernel, class... Args>

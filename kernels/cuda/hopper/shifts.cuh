@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kRowsPerBlock* kWarp)
     dot += __shfl_xor_sync(kAllLanes, dot, distance);
   }
   float z[] = {ClampMasked(dot + options.bias[0].Get(target))};
-  options.transform.Apply(z);
+  options.ForRow(row).transform.Apply(z);
   if (Lane() == 0) shifts[row] = z[0];
 }
 
@@ -81,14 +81,16 @@ __global__ void __launch_bounds__(kRowsPerBlock* kWarp)
 }
 
 __global__ void __launch_bounds__(kRowsPerBlock* kWarp)
-    FinishRows(Parts parts, int rows, RowStats* stats, Redo redo) {
+    FinishRows(Parts parts, int rows, bool without_target, RowStats* stats, Redo redo) {
   const int64_t row = RowOfWarp();
   if (row >= rows) return;
-  const Partial all = parts.Merge(row);
+  Partial all = parts.Merge(row);
   if (Lane() != 0) return;
+  if (without_target) all.DropTarget();
   RowStats result = Finish(all);
   if (redo.shifts != nullptr) {
-    // Either sign: with huge logits, the two roundings of the target's can differ by that much.
+    // Either sign: the target may be excluded, and with huge logits the two roundings of its logit
+    // can differ by that much.
     if (fabsf(result.top() - redo.shifts[row]) > kLargestExcess) {
       redo.shifts[row] = result.top();
       const int band = row / kBandRows;

@@ -15,7 +15,7 @@ constexpr int kStripe = kLanePacks * kWarp * kPack;
 constexpr int kLongLine = 256;  // entries
 constexpr int kMostLines = 64;  // of one block
 
-// kUsual: the source is bf16, in whole packs.
+// kUsual: the source is bf16, in whole packs, and is not rounded.
 template <bool kUsual>
 struct StripeSums {
   static constexpr int kInFlight = kUsual ? 4 : 2;
@@ -24,8 +24,10 @@ struct StripeSums {
   Pack packs[kLanePacks] = {};
 
   // Adds the entries from `begin` on, 32 out of every `step`.
-  __device__ __forceinline__ void Gather(const Lines& lines, Matrix source, int64_t begin,
-                                         int64_t end, int step) {
+  __device__ __forceinline__ void Gather(const SparseProduct& product, int64_t begin, int64_t end,
+                                         int step) {
+    const Lines& lines = product.lines;
+    Matrix source = product.source;
     if (kUsual) source.dtype = DType::kBF16;
     for (int64_t base = begin; base < end; base += step) {
       const int count = min(end - base, int64_t{kWarp});
@@ -47,7 +49,8 @@ struct StripeSums {
           const float factor = __shfl_sync(kAllLanes, value, at + k);
 #pragma unroll
           for (int p = 0; p < kLanePacks; ++p) {
-            const Pack terms = Decode(raw[k][p], source.dtype);
+            Pack terms = Decode(raw[k][p], source.dtype);
+            if (!kUsual) RoundPack(product.rounding, terms);
 #pragma unroll
             for (int i = 0; i < kPack; ++i) packs[p][i] += factor * terms[i];
           }
@@ -102,8 +105,7 @@ __global__ void __launch_bounds__(kBlock, 3)
     for (int slot = 0; slot < count; ++slot) {
       if (!is_long(slot)) continue;
       StripeSums<kUsual> sums{first};
-      sums.Gather(lines, product.source, int64_t{begins[slot]} + OwnWarp() * kWarp, ends[slot],
-                  kBlock);
+      sums.Gather(product, int64_t{begins[slot]} + OwnWarp() * kWarp, ends[slot], kBlock);
 #pragma unroll
       for (int i = 0; i < kLanePacks * kPack; ++i) {
         parts[OwnWarp()][i][OwnLane()] = sums.packs[i / kPack][i % kPack];
@@ -127,7 +129,7 @@ __global__ void __launch_bounds__(kBlock, 3)
   for (int slot = OwnWarp(); slot < count;) {
     if (!is_long(slot)) {
       StripeSums<kUsual> sums{first};
-      sums.Gather(lines, product.source, begins[slot], ends[slot], kWarp);
+      sums.Gather(product, begins[slot], ends[slot], kWarp);
       finish(slot, sums);
     }
     slot = __shfl_sync(kAllLanes, OwnLane() == 0 ? atomicAdd(&next, 1) : 0, 0);
@@ -151,8 +153,8 @@ void Launch(CudaBackend& backend, const SparseProduct& product) {
   const int64_t each =
       std::clamp<int64_t>(kBlockEntries * lines.count / (lines.entries + 1), kWarps, kMostLines);
   const int groups = CeilDiv(lines.count, each);
-  const auto kernel =
-      product.source.InWholePacksOf(DType::kBF16) ? SumLines<true> : SumLines<false>;
+  const bool usual = product.source.InWholePacksOf(DType::kBF16) && product.rounding == DType::kF32;
+  const auto kernel = usual ? SumLines<true> : SumLines<false>;
   kernel<<<groups * CeilDiv(product.source.cols, kStripe), kBlock, 0, backend.stream()>>>(product,
                                                                                           groups);
   Check(cudaGetLastError(), "launching a sparse product");

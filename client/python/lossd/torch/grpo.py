@@ -85,8 +85,13 @@ class FusedLinearGRPOLoss(LossModule):
         ref_bias: Tensor | None = None,
         vllm_is_ratio: Tensor | None = None,
         num_items_in_batch: Tensor | float | None = None,
+        support_ids: Tensor | None = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """Returns (loss, (kl, clip_ratio)), or (loss, (clip_ratio,)) when beta is 0."""
+        """Returns (loss, (kl, clip_ratio)), or (loss, (clip_ratio,)) when beta is 0.
+
+        With `support_ids` [B, T, S], the log-probabilities of both heads are normalised as in
+        `logprobs`. Those that are passed in must have been normalised likewise.
+        """
         items = as_tensor(num_items_in_batch)
         if self.loss_type in ("dapo", "cispo", "vespo"):
             items = _items_per_process(items, attention_mask, _input)
@@ -104,5 +109,6 @@ class FusedLinearGRPOLoss(LossModule):
             ref_bias=ref_bias,
             vllm_is_ratio=vllm_is_ratio,
             num_items_in_batch=items,
+            support_ids=support_ids,
         )
         return out["loss"], tuple(out[name] for name in ("kl", "clip_ratio") if name in out)

@@ -8,14 +8,22 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from lossd import _tensors
 from lossd.errors import InvalidArgumentError
-from lossd.torch import _step
+from lossd.torch import _derivatives, _step
+from lossd.torch._compiler import uncompiled
 from lossd.torch._step import InputNames, Weight
+
+_DIFFERENTIABLE = ("logp", "entropy", "lse", "score_logp", "rest_logp", "top_logp")
 
 
 @dataclasses.dataclass
 class Logprobs:
-    """Each field is shaped like the ids and 0 where masked, or None if it was not asked for."""
+    """Each field is 0 where masked, or None if it was not asked for.
+
+    `score_logp`, `top_ids` and `top_logp` have one dimension more than the ids, and the others
+    have their shape.
+    """
 
     logp: Tensor | None = None
     entropy: Tensor | None = None
@@ -23,6 +31,10 @@ class Logprobs:
     is_top1: Tensor | None = None
     mean_logits: Tensor | None = None
     log_sum_sq_probs: Tensor | None = None
+    score_logp: Tensor | None = None
+    rest_logp: Tensor | None = None
+    top_ids: Tensor | None = None
+    top_logp: Tensor | None = None
 
 
 class Divergence(NamedTuple):
@@ -32,38 +44,82 @@ class Divergence(NamedTuple):
     entropy: Tensor
 
 
+@uncompiled
+def _for_each_token(temperature: Tensor, ids: Tensor) -> Tensor:
+    _derivatives.refuse_trainable_options({"temperature": temperature})
+    shape = _tensors.check("ids", ids).shape
+    try:
+        return temperature.detach().broadcast_to(shape)
+    except RuntimeError:
+        raise InvalidArgumentError(
+            f"temperature.shape: got {list(temperature.shape)}, want one that broadcasts to that "
+            f"of ids, {list(shape)}"
+        ) from None
+
+
 def logprobs(
     hidden: Tensor,
     weight: Weight,
     ids: Tensor,
     bias: Tensor | None = None,
     mask: Tensor | None = None,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     outputs: Sequence[str] = ("logp",),
+    *,
+    score_ids: Tensor | None = None,
+    support_ids: Tensor | None = None,
+    top_k: int | None = None,
 ) -> Logprobs:
     """Scores `ids` [...] under the logits of `hidden` [..., H] and the head `weight` [V, H].
 
     The logits get the bias, the scale, the softcap and the temperature, in that order. Positions
     where `mask` is 0 are not computed. `outputs` names the fields of `Logprobs` to fill. They are
-    float32, except for the bool `is_top1`, and `logp`, `entropy` and `lse` are differentiable.
+    float32, except for the bool `is_top1` and the int64 `top_ids`. `entropy`, `lse` and all
+    log-probabilities are differentiable.
+
+    Args:
+        temperature: a number, or a constant tensor that broadcasts to `ids`.
+        score_ids: [..., K], in which -1 pads and ids may repeat. Gives `score_logp`, which is 0 at
+            padding. `outputs` may then name `rest_logp`, the log of the probability outside them.
+        support_ids: [..., S], likewise. `logp`, `score_logp` and `rest_logp` are normalised over
+            these ids alone, which must hold the token's own. A row of padding means no support.
+        top_k: gives so many of the whole vocabulary's likeliest `top_ids`, and their `top_logp`.
+            The likeliest come first, and the lowest id first among equals.
     """
     outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
     if not outputs:
         raise InvalidArgumentError("outputs: got none, want at least one, such as 'logp'")
+    # These come with their argument, whether or not they are named.
+    implied = ["score_logp"] * (score_ids is not None) + ["top_ids", "top_logp"] * bool(top_k)
+    temperatures = None
+    if isinstance(temperature, Tensor) and temperature.numel() != 1:
+        temperatures, temperature = _for_each_token(temperature, ids), 1.0
     options = {
         "temperature": temperature,
         "logit_scale": logit_scale,
         "softcap": softcap,
-        "outputs": outputs,
+        "outputs": [name for name in outputs if name not in implied],
+        "top_k": top_k,
+    }
+    inputs = {
+        "hidden": hidden,
+        "weight": weight,
+        "ids": ids,
+        "bias": bias,
+        "mask": mask,
+        "temperatures": temperatures,
+        "score_ids": score_ids,
+        "support_ids": support_ids,
     }
     results, _ = _step.run(
         {"logprobs": options},
-        {"hidden": hidden, "weight": weight, "ids": ids, "bias": bias, "mask": mask},
+        inputs,
         [InputNames("hidden", "weight", "bias")],
-        [name for name in ("logp", "entropy", "lse") if name in outputs],
+        [name for name in _DIFFERENTIABLE if name in outputs or name in implied],
     )
+    results = {name: out for name, out in results.items() if name in outputs or name in implied}
     return Logprobs(**results)
 
 

@@ -23,6 +23,8 @@ _FALLBACK_REASONS = {
     "loss": "distillation and losses on given matrices are not sampled",
     "label_smoothing": "label smoothing gives every token a gradient",
     "forced_plan": "another plan was forced",
+    "token_sets": "steps with score_ids, support_ids or top_k are not sampled",
+    "temperatures": "steps with a temperature for each token are not sampled",
 }
 
 
