@@ -14,25 +14,10 @@ import lossd.torch
 import measure
 import workloads
 from measure import Row
-from offload import TOKENS, WIDTH, server
-from workloads import VOCAB, Step, randn
+from offload import TOKENS, server
+from workloads import Step
 
 LEADS = (7.0, 5.5, 4.5, 3.0, 1.0)
-FAVOURITES = 4
-
-
-def peaked_model(lead: float) -> tuple[Tensor, Tensor, Tensor]:
-    """A Zipf tail, a few favourites with logits near `lead`, and ids drawn from the result."""
-    weight = randn(VOCAB, WIDTH, std=WIDTH**-0.5)
-    prior = -1.1 * torch.arange(1, VOCAB + 1, device="cuda").log()
-    favourites = torch.multinomial(prior.exp().expand(1024, -1), TOKENS // 1024 * FAVOURITES)
-    favourites = favourites.view(TOKENS, FAVOURITES)
-    rises = (lead - prior[favourites] + randn(TOKENS, FAVOURITES)).bfloat16()
-    hidden = randn(TOKENS, WIDTH, std=1.5) + (rises[..., None] * weight[favourites]).sum(1)
-    hidden[:, -1], weight[:, -1] = 16, prior / 16
-    hidden = hidden.view(-1, workloads.LENGTH, WIDTH)
-    draws = [workloads.rounded_logits(rows, weight).softmax(-1).multinomial(1) for rows in hidden]
-    return hidden.requires_grad_(), weight.requires_grad_(), torch.stack(draws)[..., 0]
 
 
 def sampled(step: Step, plan: str = "auto") -> Step:
@@ -50,7 +35,7 @@ def passes(workload: workloads.Workload, step: Step) -> Callable[[], object]:
 def by_flatness() -> Iterator[Row]:
     """Forced, so that the rows beyond the break-even show it."""
     for lead in LEADS:
-        x, w, ids = peaked_model(lead)
+        x, w, ids = workloads.peaked_model(TOKENS, lead)
         workload = workloads.logprobs_of(x, w, ids)
         exact = workload.fused["lossd"]()[0]
         row = measure.measure_one(
@@ -73,7 +58,7 @@ def flat_rows() -> Iterator[Row]:
 
 
 def over_grpc() -> Iterator[Row]:
-    workload = workloads.logprobs_of(*peaked_model(LEADS[1]))
+    workload = workloads.logprobs_of(*workloads.peaked_model(TOKENS, LEADS[1]))
     exact = workload.fused["lossd"]()[0]
     with server() as address, lossd.connect(address, transport="grpc") as client:
         for name, step in (("exact", exact), ("sampled", sampled(exact))):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -48,6 +48,21 @@ def model(
     shape = (max(tokens // length, 1), min(tokens, length))
     hidden, weight = randn(*shape, width), randn(vocab, width, std=3 * width**-0.5)
     return hidden.requires_grad_(), weight.requires_grad_(), torch.randint(vocab, shape).cuda()
+
+
+def peaked_model(tokens: int, lead: float) -> tuple[Tensor, Tensor, Tensor]:
+    """A Zipf tail, four favourites with logits near `lead`, and ids drawn from the result."""
+    width, each = 4096, 4
+    weight = randn(VOCAB, width, std=width**-0.5)
+    prior = -1.1 * torch.arange(1, VOCAB + 1, device="cuda").log()
+    favourites = torch.multinomial(prior.exp().expand(1024, -1), tokens // 1024 * each)
+    favourites = favourites.view(tokens, each)
+    rises = (lead - prior[favourites] + randn(tokens, each)).bfloat16()
+    hidden = randn(tokens, width, std=1.5) + (rises[..., None] * weight[favourites]).sum(1)
+    hidden[:, -1], weight[:, -1] = 16, prior / 16
+    hidden = hidden.view(-1, LENGTH, width)
+    draws = [rounded_logits(rows, weight).softmax(-1).multinomial(1) for rows in hidden]
+    return hidden.requires_grad_(), weight.requires_grad_(), torch.stack(draws)[..., 0]
 
 
 def drifted(*tensors: Tensor) -> list[Tensor]:
@@ -206,6 +221,63 @@ def divergence(tokens: int) -> Workload:
     return Workload([x, w], [(x, w), teacher], len(x), plain, {"lossd": by_lossd, "trl": by_trl})
 
 
+def top_k(tokens: int) -> Workload:
+    """As `score`, with the 64 likeliest ids of each token."""
+    x, w, ids = (tensor.detach() for tensor in model(tokens, 4096))
+
+    def plain(logits: Callable[..., Tensor]) -> Tensor:
+        return logits(x, w).log_softmax(-1).topk(64).values.mean()
+
+    def by_lossd() -> list[Step]:
+        function = find("lossd.torch.logprobs")
+        return [lambda: function(x, w, ids, top_k=64).top_logp.mean()]
+
+    return Workload([], [(x, w)], 0, plain, {"lossd": by_lossd})
+
+
+def score_ids(tokens: int) -> Workload:
+    """Cross-entropy from a teacher's probabilities of 64 ids a token."""
+    x, w, ids = model(tokens, 4096)
+    chosen = torch.randint(VOCAB, (ids.numel(), 64), device="cuda")
+    teacher = randn(*chosen.shape, std=2).float().softmax(-1)
+
+    def loss(logp: Tensor) -> Tensor:
+        return -(teacher * logp).sum(-1).mean()
+
+    def plain(logits: Callable[..., Tensor]) -> Tensor:
+        return loss(logits(x, w).flatten(0, -2).log_softmax(-1).gather(-1, chosen))
+
+    fused = by_heads(x, w, ids, Wanted(score_ids=chosen), lambda logp, _: loss(logp))
+    return Workload([x, w], [(x, w)], ids.numel(), plain, fused)
+
+
+def nucleus(logits: Tensor, ids: Tensor) -> Tensor:
+    """The token, then the likeliest others that make 95% of its row: 256 at most, -1 to pad."""
+    probs = logits.softmax(-1)
+    own = probs.gather(-1, ids[:, None])
+    top, others = probs.scatter(-1, ids[:, None], 0).topk(255)
+    return torch.cat([ids[:, None], others.masked_fill(own + top.cumsum(-1) - top > 0.95, -1)], -1)
+
+
+def support(tokens: int, entropy: Literal["none", "logged"]) -> Workload:
+    """A clipped objective within each token's top-p set, on rows of about 1.2 nats."""
+    x, w, ids = peaked_model(tokens, 4.5)
+    with torch.no_grad():
+        kept = torch.cat([nucleus(rounded_logits(a, w), b) for a, b in zip(x, ids, strict=True)])
+    old = behaviour_logps(x, w, ids).flatten()
+    advantages = randn(len(x), 1).float().expand(ids.shape).flatten()
+
+    def loss(logp: Tensor) -> Tensor:
+        return clipped_objective(logp, old, advantages).mean()
+
+    def plain(logits: Callable[..., Tensor]) -> Tensor:
+        z = logits(x, w).flatten(0, -2).gather(-1, kept.clamp(min=0))
+        return loss(z.masked_fill(kept < 0, -torch.inf).log_softmax(-1)[:, 0])
+
+    fused = by_heads(x, w, ids, Wanted(entropy, support_ids=kept), lambda logp, _: loss(logp))
+    return Workload([x, w], [(x, w)], ids.numel(), plain, fused)
+
+
 def grpo(tokens: int, vocab: int = VOCAB) -> Workload:
     """With a reference head and a KL term."""
     x, w, ids = model(tokens, 4096, vocab)
@@ -311,5 +383,9 @@ WORKLOADS: dict[str, Callable[[int], Workload]] = {
     "long-ce": lambda tokens: ce(3 * tokens, vocab=QWEN_VOCAB),
     "gemma": lambda tokens: ce(tokens // 2, 2304, 256_000, 30.0),
     "divergence": divergence,
+    "top-k": top_k,
+    "score-ids": score_ids,
+    "support": lambda tokens: support(tokens, "logged"),
+    "support-only": lambda tokens: support(tokens, "none"),
     **{make.__name__: make for make in (grpo, rollout, dpo, kto, distil)},
 }
