@@ -31,9 +31,11 @@ struct alignas(8) Candidate {
 struct CandidateLists {
   Candidate* lists = nullptr;  // [rows, capacity], or null if none are collected
   int capacity = 0;
-  int32_t* counts = nullptr;          // [rows], zeros at first
-  const Candidate* floors = nullptr;  // a row's is floors[row * floor_stride]
+  int32_t* counts = nullptr;  // [rows], zeros at first
+  const Candidate* floors = nullptr;
   int floor_stride = 0;
+
+  LOSSD_HD float FloorOf(int64_t row) const { return floors[row * floor_stride].logit; }
 };
 
 // Each row's `k` largest candidates, the largest first. They come from `products` if that is

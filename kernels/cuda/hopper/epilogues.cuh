@@ -53,10 +53,15 @@ struct ScoreEpilogue {
     int row;
     int target[2];
     float shift[2];
+    float floors[2];  // of candidates
     Partial sums[2];
     ColumnValues bias;
     Temperatures<kByRow> temperatures;
   };
+
+  __device__ __forceinline__ bool collects() const {
+    return kByRow && !kKeep && candidates.lists != nullptr;
+  }
 
   __device__ __forceinline__ State Begin(int row) const {
     State state;
@@ -67,6 +72,8 @@ struct ScoreEpilogue {
       const int own = min(row + 8 * half, rows - 1);
       state.target[half] = targets[own];
       state.shift[half] = kKeep && !kShiftsEachTile ? shifts[own] : 0;
+      // No logit reaches a floor of NaN.
+      state.floors[half] = collects() && own == row + 8 * half ? candidates.FloorOf(own) : NAN;
     }
     return state;
   }
@@ -124,11 +131,7 @@ struct ScoreEpilogue {
     state.temperatures.Apply(options, z);
     if (options.extras) SumLogits(state, z);
     z.FillTail(cols, kMasked);
-    if (kByRow && !kKeep && candidates.lists != nullptr) {
-      if (state.row < rows) z.Collect(0, candidates, state.row, options.first_token);
-      if (state.row + 8 < rows) z.Collect(1, candidates, state.row + 8, options.first_token);
-      __syncwarp();
-    }
+    if (collects()) z.Collect(state.floors, candidates, state.row, options.first_token);
     state.sums[0].target += z.Exchange(0, state.target[0], kMasked);
     state.sums[1].target += z.Exchange(1, state.target[1], kMasked);
     if (kByRow && options.excluded) {

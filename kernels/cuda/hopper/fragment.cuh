@@ -147,22 +147,30 @@ struct Fragment {
     }
   }
 
-  // Appends the logits of row `half` that reach its floor to the list of `row`.
-  __device__ __forceinline__ void Collect(int half, const CandidateLists& candidates, int64_t row,
+  // Appends the logits that reach their row's floor to the lists of `row` and `row + 8`.
+  __device__ __forceinline__ void Collect(const float (&floors)[2],
+                                          const CandidateLists& candidates, int64_t row,
                                           int first_token) const {
-    const float floor = candidates.floors[row * candidates.floor_stride].logit;
-    int count = 0;
+    int counts[2] = {};
 #pragma unroll
-    for (int i = 0; i < kFragment; ++i) count += Half(i) == half && values[i] >= floor ? 1 : 0;
-    if (count == 0) return;
-    const int start = atomicAdd(candidates.counts + row, count);
-    if (start + count > candidates.capacity) return;
-    Candidate* out = candidates.lists + row * candidates.capacity + start;
+    for (int i = 0; i < kFragment; ++i) counts[Half(i)] += values[i] >= floors[Half(i)] ? 1 : 0;
+    int starts[2] = {};  // Both are asked for before either is used, so their latencies overlap.
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (counts[half] > 0)
+        starts[half] = atomicAdd(candidates.counts + row + 8 * half, counts[half]);
+    }
     const int token = first_token + thread_col();
 #pragma unroll
-    for (int i = 0; i < kFragment; ++i) {
-      if (Half(i) == half && values[i] >= floor) *out++ = {values[i], token + Offset(i)};
+    for (int half = 0; half < 2; ++half) {
+      if (counts[half] == 0 || starts[half] + counts[half] > candidates.capacity) continue;
+      Candidate* out = candidates.lists + (row + 8 * half) * candidates.capacity + starts[half];
+#pragma unroll
+      for (int i = 0; i < kFragment; ++i) {
+        if (Half(i) == half && values[i] >= floors[half]) *out++ = {values[i], token + Offset(i)};
+      }
     }
+    __syncwarp();
   }
 };
 
