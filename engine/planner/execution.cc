@@ -5,6 +5,7 @@
 #include "base/fail.h"
 #include "engine/losses/options.h"
 #include "engine/losses/registry.h"
+#include "kernels/sets/top.h"
 
 namespace lossd {
 
@@ -41,6 +42,14 @@ std::optional<SamplingReport::Obstacle> ObstacleTo(const Task& task,
     return SamplingReport::FORCED_PLAN;
   }
   return std::nullopt;
+}
+
+int64_t LargeOutputBytes(const Request& request) {
+  const auto hidden = request.inputs.find(RolesOf(request.loss).model.hidden);
+  if (hidden == request.inputs.end() || hidden->second.shape.empty()) return 0;
+  const Shape& shape = hidden->second.shape;
+  const int64_t tops = std::clamp<int64_t>(request.loss.logprobs().top_k(), 0, kMostTops);
+  return Elements(std::span(shape).first(shape.size() - 1)) * tops * (8 + 4);
 }
 
 bool IsSmall(const Request& request, int64_t workspace_bytes) {

@@ -15,6 +15,9 @@ void CheckExecution(const Request& request);
 // Its inputs need only their types and shapes.
 bool IsSmall(const Request& request, int64_t workspace_bytes);
 
+// The bytes of the outputs that may be far larger than the request's inputs.
+int64_t LargeOutputBytes(const Request& request);
+
 // Why a task cannot be sampled, whatever its rows are.
 std::optional<v1::SamplingReport::Obstacle> ObstacleTo(const Task& task,
                                                        const v1::Execution& execution);

@@ -49,6 +49,29 @@ TEST_P(ClientTest, EveryLossHasACallAndAServerMatchesTheEngine) {
   EXPECT_EQ(Client::StatusOf(server.address()).steps(), 0);
 }
 
+TEST_P(ClientTest, SetsOfTokensGiveTheSameOnAServer) {
+  const Server server({.listen = "127.0.0.1:0", .device = GetParam(), .telemetry = {"off"}});
+  Client client(server.address());
+  Engine engine;
+  const auto ids = [&](const Shape& shape, const std::vector<double>& values) {
+    return Put(HostTensor(DType::kI32, shape, values));
+  };
+  v1::LogprobsOptions options;
+  options.set_top_k(3);
+  const Request request = calls::Logprobs(
+      options, {Put(Random(DType::kF32, {2, 8}, 1)), Put(Random(DType::kF32, {20, 8}, 2))},
+      ids({2}, {4, 7}), {},
+      {.temperatures = ids({2}, {1, 2}),
+       .score_ids = ids({2, 2}, {4, -1, 7, 7}),
+       .support_ids = ids({2, 1}, {4, -1})});
+  const auto got = Run(client, request);
+  EXPECT_EQ(got, Run(engine, request));
+  const double logp = got.at("logp")[1];
+  EXPECT_LT(logp, 0);
+  EXPECT_THAT(got.at("score_logp"), testing::ElementsAre(0, 0, logp, logp));
+  EXPECT_EQ(got.at("top_ids").size(), 6);
+}
+
 TEST_P(ClientTest, AHandleWarnsOfNewContentAndAPinnedOneRefusesIt) {
   const Server server({.listen = "127.0.0.1:0", .device = GetParam(), .telemetry = {"off"}});
   const Context context{{GetParam()}};

@@ -404,3 +404,49 @@ def test_grpo_normalises_both_heads_over_the_support(seed, plan, device, route):
     assert_close(loss, terms[mask].mean())
     for name in ("hidden", "weight"):
         assert relative_error(inputs[name].grad, wide[name].grad) < GRADIENT_ERROR[dtype]
+
+
+def test_a_named_head_gives_its_top_ids_without_travelling(client, device):
+    given = plain(device, torch.bfloat16)
+    want = logprobs(**given, top_k=8, softcap=5.0)
+    head = client.put_head("top-ids", given["weight"], softcap=5.0)
+    got = logprobs(**given | {"weight": head}, top_k=8)
+    client.drop_head("top-ids")
+    assert torch.equal(got.top_ids, want.top_ids)
+    assert torch.equal(got.top_logp, want.top_logp)
+
+
+def test_a_server_counts_the_top_ids_that_it_must_return():
+    given = plain("cpu", rows=2000, width=8, vocab=1024)
+    with Server("--max-request-size", "1MiB") as server, lossd.connect(server.address):
+        logprobs(**given, top_k=4)
+        with pytest.raises(lossd.Error, match="--max-request-size"):
+            logprobs(**given, top_k=1024)
+
+
+def test_a_client_with_only_the_proto_can_use_every_set(shared_server):
+    wire = pytest.importorskip("raw").Wire(shared_server("cpu").address)
+
+    def integers(*values):
+        return {"dtype": "INT64", "shape": [1, len(values)], "values": values}
+
+    inputs = {
+        "hidden": {"shape": [1, 1], "values": [1]},
+        "weight": {"shape": [4, 1], "values": (2 * torch.tensor([1.0, 2, 3, 4]).log()).tolist()},
+        "ids": {"dtype": "INT64", "shape": [1], "values": [0]},
+        "temperatures": {"shape": [1], "values": [2]},
+        "score_ids": integers(1, -1),
+        "support_ids": integers(2, 0, 1),
+    }
+    call = {"loss": {"logprobs": {"outputs": ["REST_LOGP"], "top_k": 1}}, "inputs": inputs}
+    request = {
+        "call": call | {"gradients": {"weight": {}}},
+        "as_values": True,
+        "upstream": {"score_logp": {"dtype": "FLOAT64", "shape": [1, 2], "values": [1, 5]}},
+    }
+    reply = wire.call("Compute", request)
+    wire.close()
+    assert list(reply.outputs["top_ids"].values) == [3]
+    for name, want in {"top_logp": [0.4], "score_logp": [2 / 6, 1], "rest_logp": [4 / 6]}.items():
+        assert torch.tensor(reply.outputs[name].values).exp().tolist() == pytest.approx(want)
+    assert list(reply.gradients["weight"].values) == pytest.approx([-1 / 12, 1 / 3, -1 / 4, 0])

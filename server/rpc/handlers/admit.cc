@@ -71,7 +71,7 @@ std::shared_ptr<OpenStep> AdmitStep(ServerCall& call, const v1::Call& message, c
   int64_t bytes = wire::DeclaredBytes(announced);
   for (const auto& [name, weight] : to_convert) bytes += request.inputs[name].bytes();
   call.server.admission.CheckInputs(request.inputs, HeadInputs(request.loss));
-  ChargeForStep(call, *open, bytes);
+  ChargeForStep(call, *open, bytes + LargeOutputBytes(request));
   // A sharded server runs one step at a time, so a second worker would only wait.
   open->express = call.server.group == nullptr &&
                   IsSmall(request, call.server.express.engine().workspace_bytes());
