@@ -8,6 +8,8 @@ namespace lossd::wire {
 
 // The key in a failed call's trailing metadata. Its value is the name of an ErrorReason.
 inline constexpr const char* kReasonKey = "lossd-reason";
+// The key in the trailing metadata of every call that ends while the server is shutting down.
+inline constexpr const char* kDrainingKey = "lossd-draining";
 
 // `reason` is not kNone.
 inline std::string NameOfReason(Reason reason) {

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -21,8 +22,8 @@ constexpr auto kHandoverTime = std::chrono::seconds(5);
 
 int Checked(int result, const char* what) {
   if (result >= 0) return result;
-  // The server hangs up on a client that is slow to show its proof.
-  if (errno == EPIPE || errno == ECONNRESET) {
+  // Each side gives up on the other if that stalls.
+  if (errno == EPIPE || errno == ECONNRESET || errno == EAGAIN) {
     Fail(Code::kUnavailable, "passing shared memory was broken off: {}", std::strerror(errno));
   }
   const bool shortage = errno == ENOMEM || errno == ENOSPC || errno == EMFILE;
@@ -104,6 +105,12 @@ char* Region::At(const v1::Chunk::Shared& reference) const {
 }
 
 Descriptor NewSharedFile(int64_t bytes) {
+  // To pass this limit would not fail the call, but kill the process with SIGXFSZ.
+  if (rlimit limit{};
+      getrlimit(RLIMIT_FSIZE, &limit) == 0 && std::cmp_greater(bytes, limit.rlim_cur)) {
+    Fail(Code::kResourceExhausted,
+         "shared memory: got {} bytes, want at most the {} of `ulimit -f`", bytes, limit.rlim_cur);
+  }
   Descriptor file(memfd_create("lossd", MFD_CLOEXEC | MFD_ALLOW_SEALING), "memfd_create");
   // Not ftruncate, so that a shortage is an error now and no fault later.
   Checked(fallocate(file.get(), 0, 0, bytes), "allocating shared memory");

@@ -23,28 +23,6 @@ Response CallUnaryWithRetries(Session& session, Start start, const Request& requ
   return response;
 }
 
-// Runs `work` with a short-lived client of each replica but `own`. Returns those that are away.
-std::vector<std::string> OnOtherReplicas(Session& session, const std::string& own,
-                                         const Context& context,
-                                         const std::function<void(Client&)>& work) {
-  ClientOptions options = session.options();
-  options.reconnect_seconds = 0;
-  if (options.transport != Transport::kGrpc) options.transport = Transport::kAuto;
-  std::vector<std::string> away;
-  for (const std::string& address : session.replicas().InOrder()) {
-    if (address == own) continue;
-    try {
-      Client other(address, options, context);
-      work(other);
-      session.sent += other.traffic().sent;
-    } catch (const Error& error) {
-      if (error.code() != Code::kUnavailable && error.code() != Code::kDeadlineExceeded) throw;
-      away.push_back(address);
-    }
-  }
-  return away;
-}
-
 void CheckParts(const Tensor& weight, const NamedHead& named, Backend& backend) {
   CheckNamedHead(weight, named);
   if (weight.head) Refuse("weight: got head '{}', want a tensor", weight.head->name);
@@ -86,7 +64,27 @@ bool RemoteHead::Holds(const Tensor& weight, const std::optional<Tensor>& bias,
 }
 
 Client::Client(const std::string& address, const ClientOptions& options, const Context& context)
-    : session_(std::make_shared<Session>(address, options, context)) {}
+    : session_(std::make_shared<Session>(address, options, ChannelSettings(options), context)) {}
+
+std::vector<std::string> Client::OnOtherReplicas(const std::string& own, const Context& context,
+                                                 const std::function<void(Client&)>& work) {
+  ClientOptions options = session_->options();
+  options.reconnect_seconds = 0;
+  if (options.transport != Transport::kGrpc) options.transport = Transport::kAuto;
+  std::vector<std::string> away;
+  for (const std::string& address : session_->replicas().InOrder()) {
+    if (address == own) continue;
+    try {
+      Client other(std::make_shared<Session>(address, options, session_->settings(), context));
+      work(other);
+      session_->sent += other.traffic().sent;
+    } catch (const Error& error) {
+      if (error.code() != Code::kUnavailable && error.code() != Code::kDeadlineExceeded) throw;
+      away.push_back(address);
+    }
+  }
+  return away;
+}
 
 Result Client::Forward(const Request& request, const Context& context) {
   return ForwardOn(session_, request, context);
@@ -114,7 +112,7 @@ RemoteHead Client::PutHead(const std::string& name, const HeadParts& parts,
   session_->replicas().NoteHead(own, name, info.id());
   session_->ExchangeNamedId(name, info.id());
   RemoteHead head(info);
-  head.missed = OnOtherReplicas(*session_, own, context, [&](Client& other) {
+  head.missed = OnOtherReplicas(own, context, [&](Client& other) {
     // Every rank of a job may be putting the same head.
     const auto is_same = [&](const RemoteHead& held) {
       return held.info.name() == name && held.info.id() == info.id();
@@ -154,7 +152,7 @@ void Client::DropHead(const std::string& name, const Context& context) {
   v1::DropHeadRequest request;
   request.set_name(name);
   bool dropped = false;
-  OnOtherReplicas(*session_, replica(), context, [&](Client& other) {
+  OnOtherReplicas(replica(), context, [&](Client& other) {
     try {
       other.DropHead(name, context);
       dropped = true;
@@ -203,8 +201,9 @@ Transport Client::transport(const Context& context) {
 Traffic Client::traffic() const { return {session_->sent, session_->received}; }
 
 v1::StatusResponse Client::StatusOf(const std::string& address, const ClientOptions& options) {
-  return CallUnary<v1::StatusResponse>(Channel(address, options), &Stub::AsyncGetStatus,
-                                       v1::StatusRequest(), {Seconds(options.connect_seconds), {}});
+  return CallUnary<v1::StatusResponse>(Channel(address, ChannelSettings(options)),
+                                       &Stub::AsyncGetStatus, v1::StatusRequest(),
+                                       {Seconds(options.connect_seconds), {}});
 }
 
 }  // namespace lossd

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/mutex.h"
+#include "client/cpp/lease.h"
 #include "client/cpp/regions.h"
 
 namespace lossd {
@@ -15,12 +16,15 @@ class Connection {
  public:
   // The result is safe to drop in a forked child.
   static std::shared_ptr<Connection> Open(const std::string& address, const ClientOptions& options,
+                                          const ChannelSettings& settings,
                                           const Deadline& deadline);
 
   const Channel& channel() const { return channel_; }
   const std::string& address() const { return channel_.address; }
-  const std::string& lease() const { return lease_id_; }
+  ClientLease& lease() { return lease_; }
   Regions& regions() { return regions_; }
+  // Whether the server has said that it is shutting down.
+  bool draining() const { return channel_.draining; }
 
   // How many lanes a transfer may use, and the channel of each.
   int lanes() const { return lanes_; }
@@ -30,29 +34,26 @@ class Connection {
 
   // For a step or an accumulator.
   uint64_t NewId() { return ++last_id_; }
-  // These cannot fail: if the message cannot be sent, the lease ends, which frees everything.
-  void ReleaseStep(uint64_t id) noexcept;
-  void ReleaseAccumulator(uint64_t id) noexcept;
 
   // Whether the server probably still has a weight, so that a call can name it without a PutHead.
   bool Cached(const std::string& id) const;
   void NoteCached(const std::string& id, const std::string& replaced);
   void ForgetCached();
 
+  // The Session has given it up, though its lease may still be open.
+  std::atomic<bool> failed = false;
+  // The accumulators under this lease that have terms.
+  std::atomic<int> sums = 0;
+
  private:
-  Connection(const std::string& address, const ClientOptions& options, const Deadline& deadline);
+  Connection(const std::string& address, const ClientOptions& options, ChannelSettings settings,
+             const Deadline& deadline);
 
-  void SendRelease(void (v1::LeaseRequest::*set)(uint64_t), uint64_t id) noexcept;
-
-  const ClientOptions options_;
+  const ChannelSettings settings_;
   const Channel channel_;
+  ClientLease lease_;
   std::atomic<int> lanes_;
   std::atomic<uint64_t> last_id_ = 0;
-  std::string lease_id_;
-
-  Mutex lease_mutex_;
-  Stream<v1::LeaseRequest, v1::LeaseResponse> lease_ ABSL_GUARDED_BY(lease_mutex_);
-  bool lease_open_ ABSL_GUARDED_BY(lease_mutex_) = true;
 
   mutable Mutex mutex_;
   std::map<int, Channel> other_channels_ ABSL_GUARDED_BY(mutex_);

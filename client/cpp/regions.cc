@@ -8,6 +8,7 @@ namespace lossd {
 namespace {
 
 constexpr int64_t kSmallest = 2 << 20;
+constexpr int kMostHandovers = 3;
 
 // Mapping is slow, so sizes come in steps of at most an eighth.
 int64_t SizeFor(int64_t bytes) {
@@ -44,10 +45,26 @@ void RequireLease(const Channel& channel, const std::string& lease, const Deadli
   lane.Finish();
 }
 
+// Returns once the server has freed the region, so that its successor can have the room.
+void Unmap(std::unique_ptr<Mapping> mapping, const Deadline& deadline) {
+  mapping->region = nullptr;
+  mapping->stream->set_deadline(deadline);
+  if (!mapping->stream->Close()) return;
+  mapping->stream->Finish();
+}
+
 }  // namespace
 
 std::unique_ptr<Mapping> Regions::Map(Transport transport, Device device, int64_t bytes,
                                       const Deadline& deadline) const {
+  for (int tries = 0; tries < kMostHandovers; ++tries) {
+    if (auto mapping = TryToMap(transport, device, bytes, deadline)) return mapping;
+  }
+  Fail(Code::kFailedPrecondition, "passing shared memory was broken off {} times", kMostHandovers);
+}
+
+std::unique_ptr<Mapping> Regions::TryToMap(Transport transport, Device device, int64_t bytes,
+                                           const Deadline& deadline) const {
   const bool on_host = transport == Transport::kShm;
   auto mapping = std::make_unique<Mapping>(Mapping{device, nullptr, nullptr});
   mapping->stream = std::make_unique<Stream<v1::ShareRequest, v1::ShareResponse>>(
@@ -64,9 +81,10 @@ std::unique_ptr<Mapping> Regions::Map(Transport transport, Device device, int64_
   Buffer memory;
   try {
     memory = Open(response, on_host, device, bytes);
-  } catch (const Error&) {
+  } catch (const Error& error) {
     // A server that went away is no fault of the transport.
     RequireLease(channel_, lease_, deadline);
+    if (error.code() == Code::kUnavailable) return nullptr;
     throw;
   }
   mapping->region = std::make_shared<wire::Region>(
@@ -118,11 +136,11 @@ std::unique_ptr<Mapping> Regions::Borrow(Device device, int64_t bytes, const Dea
     }
   }
   if (outgrown && outgrown->region->bytes >= bytes) return outgrown;
-  outgrown = nullptr;
   try {
+    if (outgrown) Unmap(std::move(outgrown), deadline);
     return Map(transport, device, SizeFor(bytes), deadline);
   } catch (const Error& error) {
-    if (error.code() != Code::kResourceExhausted || wanted_ != Transport::kAuto) throw;
+    if (!IsTransportFailure(error) || wanted_ != Transport::kAuto) throw;
     return nullptr;
   }
 }

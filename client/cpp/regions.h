@@ -28,7 +28,7 @@ class Regions {
   // Never kAuto. Probes on a device's first use, and throws the cause if a forced one fails.
   Transport TransportFor(Device device, const Deadline& deadline);
 
-  // Null if the transport is gRPC, or was not forced and the server is short of memory.
+  // Null if the transport is gRPC, or was not forced and no region of this size can be made.
   std::unique_ptr<Mapping> Borrow(Device device, int64_t bytes, const Deadline& deadline);
   // Only after a call that succeeded. After a failure the server may still be writing to the
   // region, so drop it instead.
@@ -37,6 +37,9 @@ class Regions {
  private:
   std::unique_ptr<Mapping> Map(Transport transport, Device device, int64_t bytes,
                                const Deadline& deadline) const;
+  // Null if the handover was broken off, as when either side has stalled.
+  std::unique_ptr<Mapping> TryToMap(Transport transport, Device device, int64_t bytes,
+                                    const Deadline& deadline) const;
 
   const Channel& channel_;
   const std::string& lease_;

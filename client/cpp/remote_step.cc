@@ -49,7 +49,7 @@ class RemoteStep::ServerStep {
   explicit ServerStep(std::shared_ptr<Connection> on) : connection(std::move(on)) {}
   ServerStep(const ServerStep&) = delete;
   ~ServerStep() {
-    if (open) connection->ReleaseStep(step);
+    if (open) connection->lease().ReleaseStep(step);
   }
 
   const std::shared_ptr<Connection> connection;
@@ -104,7 +104,7 @@ Result RemoteStep::Send(const std::shared_ptr<Connection>& connection, const Pre
                         Backend& backend, const Deadline& deadline) {
   const Request& request = prepared.request;
   v1::ForwardRequest first;
-  first.mutable_begin()->set_lease(connection->lease());
+  first.mutable_begin()->set_lease(connection->lease().id());
   v1::Call& call = *first.mutable_begin()->mutable_call();
   *call.mutable_loss() = request.loss;
   *call.mutable_execution() = request.execution;
@@ -172,8 +172,11 @@ Result RemoteStep::Send(const std::shared_ptr<Connection>& connection, const Pre
       result.warnings.push_back(warning);
     }
   }
-  heads_ = prepared.weights;
-  for (const auto& [name, id] : reply.heads()) heads_[name] = id;
+  // A repeated Forward has read the same heads, and another thread may be asking for their ids.
+  if (needs_.empty()) {
+    heads_ = prepared.weights;
+    for (const auto& [name, id] : reply.heads()) heads_[name] = id;
+  }
   server_step_ = std::move(server_step);
   return result;
 }
@@ -249,7 +252,7 @@ Gradients RemoteStep::Fetch(const TensorMap& upstream,
   Connection& connection = *server_step->connection;
   v1::BackwardRequest first;
   v1::BackwardRequest::Begin& begin = *first.mutable_begin();
-  begin.set_lease(connection.lease());
+  begin.set_lease(connection.lease().id());
   begin.set_step(server_step->step);
   if (accumulation) *begin.mutable_accumulation() = *accumulation;
   if (accept_entries) begin.set_accept_entries(true);
@@ -283,13 +286,15 @@ Gradients RemoteStep::Fetch(const TensorMap& upstream,
 }
 
 Gradients RemoteStep::Backward(const TensorMap& inputs, const TensorMap& upstream,
-                               const Context& context, const AccumulationFor& accumulation_for) {
-  RefuseIfForked();
+                               const Context& context, const AccumulationFor& accumulation_for,
+                               std::shared_ptr<Connection> home) {
+  const CallLock::Held turn(calls_, context);
   const std::unique_ptr<Backend> backend = OpenBackend(context.placement);
   const Deadline deadline = session_->DeadlineFor(context);
   const Tensor* hidden = accumulation_for ? nullptr : HiddenForEntries(inputs, *backend);
+  if (!home && server_step_ && !server_step_->connection->failed) home = server_step_->connection;
   Gradients gradients;
-  session_->WithRetries(deadline, [&](const auto& connection) {
+  const auto attempt = [&](const std::shared_ptr<Connection>& connection) {
     const auto accumulation =
         accumulation_for ? std::optional(accumulation_for(connection)) : std::nullopt;
     if (!server_step_ || server_step_->connection != connection) {
@@ -297,7 +302,8 @@ Gradients RemoteStep::Backward(const TensorMap& inputs, const TensorMap& upstrea
       Send(connection, Repeat(inputs, *backend), *backend, deadline);
     }
     gradients = Fetch(upstream, accumulation, hidden != nullptr, *backend, deadline);
-  });
+  };
+  session_->WithRetries(deadline, attempt, std::move(home));
   if (hidden != nullptr) FormWeightGradient(*hidden, *backend, gradients.tensors);
   for (auto& [name, tensor] : gradients.tensors) {
     if (tensor.packed_rows && !layouts_.at(name).packed_rows)

@@ -1,6 +1,7 @@
 // A step that a server computes.
 #pragma once
 
+#include "client/cpp/call_lock.h"
 #include "client/cpp/session.h"
 #include "engine/losses/loss.h"
 
@@ -9,7 +10,7 @@ namespace lossd {
 // The client's side of one step. It keeps no tensor, only their ids and shapes. While the server
 // holds the step, Backward sends just the upstream gradients. Otherwise (after a restart, a move to
 // another replica, or an earlier Backward) it first repeats Forward from the inputs that it is
-// given. The caller owns it through Result::step. For one thread at a time.
+// given. The caller owns it through Result::step. Backward calls from several threads take turns.
 class RemoteStep : public Step {
  public:
   // Gives the accumulation for a Backward on this connection, or throws.
@@ -24,10 +25,11 @@ class RemoteStep : public Step {
   std::vector<std::string> Needs() const override { return needs_; }
   Gradients Backward(const TensorMap& inputs, const TensorMap& upstream,
                      const Context& context) override {
-    return Backward(inputs, upstream, context, nullptr);
+    return Backward(inputs, upstream, context, nullptr, nullptr);
   }
+  // Runs on `home`, if given, wherever Forward ran: the connection that holds the sum.
   Gradients Backward(const TensorMap& inputs, const TensorMap& upstream, const Context& context,
-                     const AccumulationFor& accumulation_for);
+                     const AccumulationFor& accumulation_for, std::shared_ptr<Connection> home);
 
   // The id of the head that Forward read as this input, or nothing.
   std::string HeadOf(const std::string& input) const;
@@ -50,6 +52,7 @@ class RemoteStep : public Step {
   void FormWeightGradient(const Tensor& hidden, Backend& backend, TensorMap& gradients) const;
 
   const std::shared_ptr<Session> session_;
+  CallLock calls_;
   Request request_;  // with no inputs but the named heads
   std::vector<std::string> needs_;
   TensorMap layouts_;                              // the inputs as they came, without their memory

@@ -38,12 +38,16 @@ bool IsReplicaFailure(const Error& error) {
          error.reason() == Reason::kTransportUnusable;
 }
 
+bool IsDraining(const Error& error) { return dynamic_cast<const Draining*>(&error) != nullptr; }
+
 }  // namespace
 
-Session::Session(const std::string& addresses, ClientOptions options, const Context& context)
+Session::Session(const std::string& addresses, ClientOptions options, ChannelSettings settings,
+                 const Context& context)
     : replicas_(addresses, options.rank),
       options_(Checked(std::move(options))),
-      first_device_(context.placement.device) {
+      first_device_(context.placement.device),
+      settings_(std::move(settings)) {
   // With a short `call_seconds`, each replica still gets its time.
   const Seconds each(options_.connect_seconds + options_.call_seconds);
   connection_ = OpenAny({each * replicas_.InOrder().size(), context});
@@ -52,12 +56,37 @@ Session::Session(const std::string& addresses, ClientOptions options, const Cont
   connection_->regions().TransportFor(first_device_, DeadlineFor(context));
 }
 
+ChannelSettings Session::settings() const {
+  const MutexLock lock(mutex_);
+  return settings_;
+}
+
+std::shared_ptr<Connection> Session::Open(const std::string& address, const Deadline& deadline) {
+  const auto open = [&](const ChannelSettings& with) {
+    return Connection::Open(address, options_, with,
+                            deadline.AtMost(Seconds(options_.connect_seconds)));
+  };
+  const ChannelSettings known = settings();
+  try {
+    return open(known);
+  } catch (const Error& error) {
+    // A failed handshake looks like an absent server.
+    const auto renewed =
+        error.code() == Code::kUnavailable && !IsDraining(error) ? known.Renewed() : std::nullopt;
+    if (!renewed) throw;
+    std::shared_ptr<Connection> opened = open(*renewed);
+    const MutexLock lock(mutex_);
+    settings_ = *renewed;
+    return opened;
+  }
+}
+
 std::shared_ptr<Connection> Session::OpenAny(const Deadline& deadline) {
   std::string causes;
+  bool draining = false;
   for (const std::string& address : replicas_.InOrder()) {
     try {
-      auto opened =
-          Connection::Open(address, options_, deadline.AtMost(Seconds(options_.connect_seconds)));
+      auto opened = Open(address, deadline);
       if (!replicas_.several()) return opened;
       // A replica that a forced transport cannot reach is of no use.
       opened->regions().TransportFor(first_device_,
@@ -68,9 +97,12 @@ std::shared_ptr<Connection> Session::OpenAny(const Deadline& deadline) {
       replicas_.Avoid(address);
       if (deadline.expired()) throw;
       causes += fmt::format("\n  {}: {}", address, error.what());
+      draining = draining || IsDraining(error);
     }
   }
-  Fail(Code::kUnavailable, "no replica can be used:{}", causes);
+  const std::string message = "no replica can be used:" + causes;
+  if (draining) throw Draining(message);
+  throw Error(Code::kUnavailable, message);
 }
 
 std::shared_ptr<Connection> Session::connection() const {
@@ -80,29 +112,43 @@ std::shared_ptr<Connection> Session::connection() const {
 }
 
 std::shared_ptr<Connection> Session::Connected(const Deadline& deadline) {
-  const Deadline waiting = deadline.AtMost(Seconds(options_.reconnect_seconds));
+  Deadline waiting = deadline.AtMost(Seconds(options_.reconnect_seconds));
   for (Seconds pause(0.02);; BackOff(pause, deadline.context)) {
-    if (std::shared_ptr<Connection> current = connection()) return current;
+    std::shared_ptr<Connection> current = connection();
+    // A sum's next term must be computed where the sum is. That Backward then takes the sum away.
+    if (current && (!current->draining() || current->sums > 0)) return current;
+    if (current) replicas_.Avoid(current->address());
     try {
+      // Even its own address is worth a try, as a balancer may lead that to another server.
       const std::shared_ptr<Connection> opened = OpenAny(deadline);
       const MutexLock lock(mutex_);
-      if (!connection_) connection_ = opened;
+      if (!connection_ || connection_ == current) connection_ = opened;
       replicas_.Prefer(connection_->address());
       return connection_;
     } catch (const Error& error) {
+      // With nowhere else to go: the draining server takes work until the lease holds nothing.
+      if (current && error.code() != Code::kCancelled) return current;
+      if (IsDraining(error)) waiting = deadline.AtMost(Seconds(options_.reconnect_seconds));
       const bool in_time = std::chrono::system_clock::now() + 2 * pause < waiting.time;
       if (error.code() != Code::kUnavailable || !in_time) throw;
     }
   }
 }
 
-void Session::WithRetries(const Deadline& deadline, const Attempt& attempt) {
+void Session::WithRetries(const Deadline& deadline, const Attempt& attempt,
+                          std::shared_ptr<Connection> preferred) {
   std::optional<Deadline> overload;
   Seconds pause(0.002);
   for (int failures = 0;;) {
-    const std::shared_ptr<Connection> connection = Connected(deadline);
+    const std::shared_ptr<Connection> connection = preferred ? preferred : Connected(deadline);
     try {
+      connection->lease().Flush(deadline);
       return attempt(connection);
+    } catch (const Draining&) {
+      // No failure, and a drain has an end. The lease stays open for other threads' calls.
+      preferred = nullptr;
+      BackOff(pause, deadline.context);
+      if (deadline.expired()) throw;
     } catch (const Error& error) {
       if (error.overloaded()) {
         if (!overload) overload = deadline.AtMost(kLongestOverload);
@@ -119,10 +165,14 @@ void Session::WithRetries(const Deadline& deadline, const Attempt& attempt) {
                           (error.code() == Code::kDataLoss && replicas_.several());
       if (!missing && !failed) throw;
       connection->ForgetCached();
-      if (const MutexLock lock(mutex_);
-          connection_ == connection && (failed || error.reason() == Reason::kLeaseNotFound)) {
-        if (failed) replicas_.Avoid(connection->address());
-        connection_.reset();
+      if (failed || error.reason() == Reason::kLeaseNotFound) {
+        preferred = nullptr;
+        connection->failed = true;
+        const MutexLock lock(mutex_);
+        if (connection_ == connection) {
+          if (failed) replicas_.Avoid(connection->address());
+          connection_.reset();
+        }
       }
       if (++failures == kMostFailures) throw;
     }
@@ -145,6 +195,7 @@ std::string Session::ExchangeNamedId(const std::string& name, const std::string&
 }
 
 std::string Session::NamedId(const std::string& name) const {
+  RefuseIfForked();
   const MutexLock lock(mutex_);
   return named_ids_.contains(name) ? named_ids_.at(name) : "";
 }

@@ -1,64 +1,14 @@
 #include "client/cpp/stream.h"
 
-#include <grpc/grpc.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <mutex>
+#include <thread>
 
-#include "base/files.h"
 #include "wire/reason.h"
-#include "wire/tensors.h"
 
 namespace lossd {
 namespace {
 
 using std::chrono::system_clock;
-
-std::shared_ptr<grpc::ChannelCredentials> CredentialsFor(const TlsFiles& tls) {
-  if (tls.ca.empty() && tls.cert.empty() && tls.key.empty()) {
-    return grpc::InsecureChannelCredentials();
-  }
-  if (tls.cert.empty() != tls.key.empty()) {
-    Refuse("{}: got nothing, want both tls_cert and tls_key",
-           tls.key.empty() ? "tls_key" : "tls_cert");
-  }
-  const auto read = [](const char* field, const std::string& path) {
-    std::string text = path.empty() ? "" : ReadFile(field, path);
-    if (!path.empty() && text.find("-----BEGIN") == std::string::npos) {
-      Refuse("{}: got {}, want a PEM file", field, path);
-    }
-    return text;
-  };
-  return grpc::SslCredentials(
-      {read("tls_ca", tls.ca), read("tls_key", tls.key), read("tls_cert", tls.cert)});
-}
-
-std::unique_ptr<Stub> NewStub(const std::string& address, const ClientOptions& options) {
-  RefuseIfForked();
-  // Never undone, or closing the last client could wait ten seconds for one of gRPC's pollers.
-  static std::once_flag started;
-  std::call_once(started, grpc_init);
-  const std::string& token = options.token;
-  if (std::any_of(token.begin(), token.end(), [](char c) { return c <= ' ' || c > '~'; })) {
-    Refuse("token: got a space, a line break or the like, want printable ASCII");
-  }
-  grpc::ChannelArguments arguments;
-  arguments.SetMaxReceiveMessageSize(wire::kMaxMessageBytes);
-  arguments.SetInt(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, wire::kFrameBytes);
-  // Channels would otherwise share one connection, and its reconnection backoff.
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  // The client retries by itself, and gRPC would keep a copy of what is sent.
-  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-  // http_proxy would otherwise apply even to loopback.
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  // Notices a server that has vanished in the middle of a long call.
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 15'000);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 30'000);
-  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  return v1::Lossd::NewStub(
-      grpc::CreateCustomChannel(address, CredentialsFor(options.tls), arguments));
-}
 
 Reason ReasonOf(const grpc::Status& status, const grpc::ClientContext& rpc) {
   const auto& trailers = rpc.GetServerTrailingMetadata();
@@ -89,6 +39,15 @@ Reason ReasonOf(const grpc::Status& status, const grpc::ClientContext& rpc) {
   Fail(code, reason, "{} (lossd at {})", text, address);
 }
 
+// Takes the events that are left in a queue that has been shut down. False if the time ran out.
+bool EmptyQueue(grpc::CompletionQueue& queue, system_clock::time_point until) {
+  void* tag = nullptr;
+  for (bool ok = false;;) {
+    const auto next = queue.AsyncNext(&tag, &ok, until);
+    if (next != grpc::CompletionQueue::GOT_EVENT) return next == grpc::CompletionQueue::SHUTDOWN;
+  }
+}
+
 }  // namespace
 
 Deadline::Deadline(Seconds limit, Context caller)
@@ -102,58 +61,65 @@ Deadline Deadline::AtMost(Seconds limit) const {
   return shorter;
 }
 
-bool Forked() {
-  static const pid_t first_user = getpid();
-  return getpid() != first_user;
+Rpc::Rpc(const Channel& channel, Deadline deadline, std::unique_ptr<State> state)
+    : channel_(channel), state_(std::move(state)), deadline_(std::move(deadline)) {
+  if (!channel.token.empty()) {
+    state_->context.AddMetadata("authorization", "Bearer " + channel.token);
+  }
 }
 
-void RefuseIfForked() {
-  if (!Forked()) return;
-  Fail(Code::kFailedPrecondition,
-       "this process was forked after lossd connected, and gRPC does not survive a fork; call "
-       "lossd from the parent, or start workers with the 'spawn' method");
-}
-
-Channel::Channel(std::string server, const ClientOptions& options)
-    : address(std::move(server)), token(options.token), stub(NewStub(address, options)) {}
-
-Rpc::Rpc(const Channel& channel, Deadline deadline)
-    : address_(channel.address), deadline_(std::move(deadline)) {
-  if (!channel.token.empty()) rpc_.AddMetadata("authorization", "Bearer " + channel.token);
-}
-
-void Rpc::End() {
-  if (started_ && !finished_) rpc_.TryCancel();
-  queue_.Shutdown();
-  void* tag = nullptr;
-  for (bool ok = false; queue_.Next(&tag, &ok);) {
+Rpc::~Rpc() {
+  State* const state = state_.release();
+  if (Forked()) return;
+  if (started_ && !finished_) state->context.TryCancel();
+  state->queue.Shutdown();
+  const auto dispose = [state] {
+    EmptyQueue(state->queue, system_clock::time_point::max());
+    delete state;
+  };
+  if (!pending_ || EmptyQueue(state->queue, system_clock::now() + kInterruptPoll)) {
+    dispose();
+    return;
+  }
+  try {
+    std::thread(dispose).detach();  // It ends with the stall, or when keepalive gives the link up.
+  } catch (const std::system_error&) {
+    // Out of threads. Leaking the call is the lesser harm.
   }
 }
 
 bool Rpc::Wait() {
   void* tag = nullptr;
   bool ok = false;
+  pending_ = true;
   try {
     do {
       deadline_.context.CheckInterrupt();
+      RefuseIfForked();  // That may have run a signal handler, which may have forked.
       if (deadline_.expired()) {
-        Fail(Code::kDeadlineExceeded, "lossd at {} did not answer in time", address_);
+        Fail(Code::kDeadlineExceeded, "lossd at {} did not answer in time", channel_.address);
       }
-    } while (queue_.AsyncNext(&tag, &ok, system_clock::now() + std::chrono::milliseconds(20)) !=
+    } while (state_->queue.AsyncNext(&tag, &ok, system_clock::now() + kInterruptPoll) !=
              grpc::CompletionQueue::GOT_EVENT);
   } catch (...) {
-    // The pending operation points at the caller's message, so it must end before that does.
-    rpc_.TryCancel();
-    queue_.Next(&tag, &ok);
+    if (!Forked()) state_->context.TryCancel();
     throw;
   }
+  pending_ = false;
   return ok;
 }
 
 void Rpc::WaitForStatus() {
   Wait();
   finished_ = true;
-  if (!status_.ok()) Throw(status_, ReasonOf(status_, rpc_), address_);
+  const grpc::Status& status = state_->status;
+  if (state_->context.GetServerTrailingMetadata().contains(wire::kDrainingKey)) {
+    channel_.draining = true;
+    if (status.error_code() == grpc::UNAVAILABLE) {
+      throw Draining(fmt::format("{} (lossd at {})", status.error_message(), channel_.address));
+    }
+  }
+  if (!status.ok()) Throw(status, ReasonOf(status, state_->context), channel_.address);
 }
 
 }  // namespace lossd

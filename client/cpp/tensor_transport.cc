@@ -15,12 +15,14 @@ TensorTransport::TensorTransport(Session& session, Connection& connection, Backe
       copier_(device_) {}
 
 v1::Route TensorTransport::Route(int64_t result_bytes) {
+  if (result_bytes > 0) {
+    mapping_ = connection_.regions().Borrow(
+        device_, std::max(result_bytes, outgoing_.region_bytes()), deadline_);
+    if (!mapping_) kind_ = Transport::kGrpc;
+  }
   v1::Route route;
   route.set_receive_by_lanes(true);
   route.set_send_by_lanes(!shares_memory() && outgoing_.streamed_bytes() >= wire::kLanesFromBytes);
-  if (result_bytes == 0) return route;
-  mapping_ = connection_.regions().Borrow(device_, std::max(result_bytes, outgoing_.region_bytes()),
-                                          deadline_);
   if (mapping_) route.set_result_region(mapping_->region->id);
   return route;
 }
@@ -36,7 +38,7 @@ void TensorTransport::Stage() {
 }
 
 void TensorTransport::Borrow() {
-  if (mapping_) return;
+  if (mapping_ || !shares_memory()) return;
   mapping_ = connection_.regions().Borrow(device_, outgoing_.region_bytes(), deadline_);
 }
 
@@ -96,7 +98,7 @@ void TensorTransport::RunLanes(uint64_t transfer, int64_t bytes,
     wire::Copier copier(device_);
     Lane lane(connection_.Lane(index), &Stub::PrepareAsyncLane, deadline);
     v1::LaneRequest first;
-    first.mutable_begin()->set_lease(connection_.lease());
+    first.mutable_begin()->set_lease(connection_.lease().id());
     first.mutable_begin()->set_transfer(transfer);
     if (lane.Write(first)) work(lane, copier);
     try {
@@ -116,12 +118,16 @@ void TensorTransport::RunLanes(uint64_t transfer, int64_t bytes,
       lanes.push_back(std::async(std::launch::async, [&, index] { guarded([&] { run(index); }); }));
     }
     for (const std::future<void>& lane : lanes) {
-      while (lane.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) {
+      while (lane.wait_for(kInterruptPoll) != std::future_status::ready) {
         deadline_.context.CheckInterrupt();
+        RefuseIfForked();
       }
     }
   });
+  // A signal handler may have forked, and the child has none of the threads.
+  if (Forked()) std::ignore = new auto(std::move(lanes));
   lanes.clear();  // Waits for them.
+  RefuseIfForked();
   if (failure) std::rethrow_exception(failure);
 }
 

@@ -94,7 +94,7 @@ class TensorTransport {
   Backend& backend_;
   const Deadline& deadline_;
   const Device device_;
-  const Transport kind_;
+  Transport kind_;  // becomes kGrpc if no region can be had for the results
   wire::Copier copier_;
   std::unique_ptr<Mapping> mapping_;
   wire::Outgoing outgoing_;

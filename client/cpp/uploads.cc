@@ -7,9 +7,9 @@ namespace {
 
 using HeadStream = Stream<v1::PutHeadRequest, v1::PutHeadResponse>;
 
-void Announce(const Tensor& weight, TensorTransport& transport, const Connection& connection,
+void Announce(const Tensor& weight, TensorTransport& transport, Connection& connection,
               v1::PutHeadRequest::Begin& begin) {
-  begin.set_lease(connection.lease());
+  begin.set_lease(connection.lease().id());
   transport.Add("weight", weight, *begin.mutable_weight(), /*stream=*/true);
   *begin.mutable_route() = transport.Route();
 }

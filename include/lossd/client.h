@@ -43,9 +43,10 @@ struct RemoteHead : Tensor {
 
 // Weights are hashed on every call and sent only if the server lacks them. If the server has
 // restarted, a call connects again and resends what was lost, even between Forward and Backward.
-// With several addresses it stays with one replica until that fails, and then moves to another,
-// where it refuses a named head that differs from the one it last used.
-// Thread-safe. Steps keep the connection open for as long as they live.
+// With several addresses it stays with one replica until that fails or shuts down, and then moves
+// to another, where it refuses a named head that differs from the one it last used. Thread-safe.
+// Steps keep the connection open for as long as they live. Destroying a client, a step or a sum
+// never waits for the network.
 class Client : public Executor {
  public:
   // `address` is HOST:PORT or unix:PATH, or several with commas between them. Connects and probes
@@ -55,7 +56,8 @@ class Client : public Executor {
 
   Result Forward(const Request& request, const Context& context) override;
   // Returns at once. Borrowed tensors must stay as they are until the result is ready, and the
-  // context is used from another thread.
+  // context is used from another thread. So the future's destructor waits for the call, as that of
+  // any std::async does: end the call through `context.interrupted` first.
   std::future<Result> ForwardAsync(Request request, Context context);
 
   // A new version replaces the old one once it is complete. PutHead and DropHead go to every
@@ -82,6 +84,12 @@ class Client : public Executor {
   static v1::StatusResponse StatusOf(const std::string& address, const ClientOptions& options = {});
 
  private:
+  explicit Client(std::shared_ptr<Session> session) : session_(std::move(session)) {}
+
+  // Runs `work` with a short-lived client of each replica but `own`. Returns those that are away.
+  std::vector<std::string> OnOtherReplicas(const std::string& own, const Context& context,
+                                           const std::function<void(Client&)>& work);
+
   std::shared_ptr<Session> session_;
 };
 

@@ -10,16 +10,16 @@
 
 namespace lossd {
 
-class Connection;
-
 // The sum is fp32, and so is each term if its Forward asked for a float32 gradient. After a failure
-// that may have lost or doubled a term, every call throws until Discard. For one thread at a time.
+// that may have lost or doubled a term, every call throws until Discard. If the server is shutting
+// down, the next call fetches the sum into host memory, and the rest is summed on another replica
+// or after the restart. Thread-safe: calls take turns.
 class GradientSum {
  public:
-  GradientSum() = default;
+  GradientSum();
   GradientSum(const GradientSum&) = delete;
   GradientSum& operator=(const GradientSum&) = delete;
-  ~GradientSum() { Discard(); }
+  ~GradientSum();
 
   // Step::Backward for a step of a Client, less the gradient of the weight `input`.
   Gradients Add(Step& step, const std::string& input, const TensorMap& inputs,
@@ -28,20 +28,18 @@ class GradientSum {
   Gradients Collect(Step& step, const std::string& input, DType dtype, const TensorMap& inputs,
                     const TensorMap& upstream, const Context& context);
 
-  int64_t terms() const { return terms_; }
-  bool lost() const { return lost_; }
+  // These three never wait for a call. One that is under way when the sum is discarded throws.
+  int64_t terms() const;
+  bool lost() const;
   void Discard();
 
  private:
+  struct State;
+
   Gradients Run(Step& step, const std::string& input, std::optional<DType> collect,
                 const TensorMap& inputs, const TensorMap& upstream, const Context& context);
-  void Release();
 
-  std::shared_ptr<Connection> connection_;
-  uint64_t id_ = 0;
-  int64_t terms_ = 0;
-  std::string head_;  // the id of the weight
-  bool lost_ = false;
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace lossd

@@ -19,7 +19,8 @@ const char* NameOf(Transport transport);
 // Refuses any other text, naming `field`.
 Transport ParseTransport(const std::string& field, const std::string& text);
 
-// Paths of PEM files. Any of them turns TLS on.
+// Paths of PEM files. Any of them turns TLS on. A client keeps what it first read, and reads them
+// again only when it cannot connect with that.
 struct TlsFiles {
   std::string ca = {};  // signed the server's certificate; empty: the system's
   std::string cert = {};

@@ -1,5 +1,7 @@
 #include "server/rpc/dispatcher.h"
 
+#include <spdlog/spdlog.h>
+
 #include "server/telemetry/logging.h"
 #include "wire/reason.h"
 
@@ -57,6 +59,7 @@ grpc::Status Dispatcher::Run(const char* method, grpc::ServerContext& rpc,
       rpc.AddTrailingMetadata(wire::kReasonKey, wire::NameOfReason(failure->reason()));
     }
   }
+  if (server_.leases.draining()) rpc.AddTrailingMetadata(wire::kDrainingKey, "1");
   end_record();
   if (record.code == Code::kDataLoss && server_.healthy.exchange(false)) on_fatal_();
   return failure ? grpc::Status(static_cast<grpc::StatusCode>(*record.code), record.error)
@@ -64,9 +67,29 @@ grpc::Status Dispatcher::Run(const char* method, grpc::ServerContext& rpc,
 }
 
 void Dispatcher::Drain(std::chrono::system_clock::time_point deadline) const {
-  while (in_flight_ > 0 && std::chrono::system_clock::now() < deadline) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  using std::chrono::system_clock;
+  const auto wait_while = [](system_clock::time_point until, const std::function<bool()>& holds) {
+    while (holds() && system_clock::now() < until) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+  };
+  const auto holders = [this] {
+    return std::ranges::count_if(server_.leases.List(kEveryone), &Lease::HoldsWork);
+  };
+  // Calls are counted before and after, as a step passes from a call to its lease and back. On a
+  // failed device, steps and sums cannot finish.
+  const auto busy = [&] {
+    return in_flight_ > 0 || (server_.healthy && holders() > 0) || in_flight_ > 0;
+  };
+  server_.leases.BeginDrain();
+  if (!busy()) return;
+  wait_while(deadline, busy);
+  if (const auto left = holders(); left > 0 && server_.healthy) {
+    spdlog::warn("--drain-seconds is up, and {} clients lose their open steps or sums", left);
   }
+  // The last replies may still be in socket buffers or shared memory.
+  wait_while(std::min(deadline, system_clock::now() + std::chrono::seconds(1)),
+             [this] { return server_.healthy && !server_.leases.List(kEveryone).empty(); });
 }
 
 }  // namespace lossd

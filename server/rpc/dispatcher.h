@@ -20,7 +20,7 @@ class Dispatcher {
   grpc::Status Run(const char* method, grpc::ServerContext& rpc,
                    const std::function<void(ServerCall&)>& handler, Record when = Record::kAlways);
 
-  // Returns once only long-lived streams are left, or at the deadline.
+  // Turns new work away. Returns once no call, step or sum is left, or at the deadline.
   void Drain(std::chrono::system_clock::time_point deadline) const;
 
  private:

@@ -26,6 +26,16 @@ std::shared_ptr<Lease> Leases::Find(Tenant tenant, const std::string& id) const 
   return found->second;
 }
 
+void Leases::RefuseIfDraining() const {
+  if (draining_) Fail(Code::kUnavailable, "draining: the server is shutting down");
+}
+
+std::shared_ptr<Lease> Leases::FindForNewWork(Tenant tenant, const std::string& id) const {
+  std::shared_ptr<Lease> lease = Find(tenant, id);
+  if (!lease->HoldsWork()) RefuseIfDraining();
+  return lease;
+}
+
 std::vector<std::shared_ptr<Lease>> Leases::List(Tenant tenant) const {
   const MutexLock lock(mutex_);
   std::vector<std::shared_ptr<Lease>> leases;

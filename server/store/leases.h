@@ -1,6 +1,7 @@
 // What the server holds for each connected client.
 #pragma once
 
+#include <atomic>
 #include <map>
 
 #include "base/mutex.h"
@@ -26,6 +27,9 @@ struct Lease {
       : tenant(owner), charge(std::move(slot)), cache(heads) {}
   ~Lease() { cache.ReleaseAll(this); }
 
+  // Steps first: a Backward makes its sum before it takes its step.
+  bool HoldsWork() const { return steps.size() > 0 || sums.size() > 0; }
+
   const Tenant tenant;
   const Charge charge;
   HeadCache& cache;
@@ -46,7 +50,16 @@ class Leases {
   // With kEveryone, all tenants'.
   std::vector<std::shared_ptr<Lease>> List(Tenant tenant) const;
 
+  // A draining server takes new work only from a lease that holds a step or a sum, which that work
+  // may be needed to finish. Other clients are refused with kUnavailable, and so go elsewhere.
+  void BeginDrain() { draining_ = true; }
+  bool draining() const { return draining_; }
+  void RefuseIfDraining() const;
+  // Find, for a call that begins something.
+  std::shared_ptr<Lease> FindForNewWork(Tenant tenant, const std::string& id) const;
+
  private:
+  std::atomic<bool> draining_ = false;
   mutable Mutex mutex_;
   std::map<std::string, std::shared_ptr<Lease>> leases_ ABSL_GUARDED_BY(mutex_);
 };

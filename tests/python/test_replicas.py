@@ -23,13 +23,16 @@ class Fleet(list):
 
     def __init__(self, stack, addresses):
         self.stack, self.addresses = stack, addresses
-        super().__init__(stack.enter_context(Server(listen=address)) for address in addresses)
+        super().__init__(map(self.start, addresses))
+
+    def start(self, address):
+        return self.stack.enter_context(Server("--drain-seconds=0.5", listen=address))
 
     def kill(self, index):
         self[index].stop(signal.SIGKILL)
 
     def revive(self, index):
-        self[index] = self.stack.enter_context(Server(listen=self.addresses[index]))
+        self[index] = self.start(self.addresses[index])
 
     def each(self, key):
         values = []

@@ -30,6 +30,7 @@ class ComputeHandler {
       : call_(call), request_(request), response_(response) {}
 
   void Run() {
+    call_.server.leases.RefuseIfDraining();
     RefuseMalformed(request_);
     RequireInline(request_.call().inputs());
     RequireInline(request_.upstream());

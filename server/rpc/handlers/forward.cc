@@ -19,7 +19,7 @@ class ForwardHandler {
       : call_(call),
         stream_(stream),
         begin_(call.ReadBegin(stream)),
-        lease_(call.server.leases.Find(call.tenant, begin_.lease())),
+        lease_(call.server.leases.FindForNewWork(call.tenant, begin_.lease())),
         slot_(call.server.admission.Call(call.tenant)),
         open_(Admit()),
         sender_(call, *lease_, begin_.route()),

@@ -43,6 +43,7 @@ class LeaseHandler {
 }  // namespace
 
 void ServeLease(ServerCall& call, LeaseStream& stream) {
+  call.server.leases.RefuseIfDraining();
   LeaseHandler(call, stream).Run();
   spdlog::info("{} left", call.record.peer);
 }

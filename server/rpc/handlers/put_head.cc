@@ -15,7 +15,7 @@ class PutHeadHandler {
         server_(call.server),
         stream_(stream),
         begin_(call.ReadBegin(stream)),
-        lease_(server_.leases.Find(call.tenant, begin_.lease())) {}
+        lease_(server_.leases.FindForNewWork(call.tenant, begin_.lease())) {}
 
   void Run() {
     Charge slot = server_.admission.Call(call_.tenant);
