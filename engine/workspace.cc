@@ -38,8 +38,15 @@ void Workspace::Run(const EngineContext& context, int64_t default_bytes,
   if (runner_ == std::this_thread::get_id()) {
     throw Error(Code::kFailedPrecondition, "lossd was called from a signal handler during a call");
   }
-  while (!running_.try_lock_for(std::chrono::milliseconds(20))) context.CheckInterrupt();
+  while (!running_.try_lock_for(std::chrono::milliseconds(20))) {
+    context.CheckInterrupt();
+    if (process_ == getpid()) continue;
+    throw Error(Code::kFailedPrecondition,
+                "this process was forked while another thread's call was using this step's "
+                "workspace; run the forward pass again, in C++ on a new Engine");
+  }
   const MutexLock lock(running_, std::adopt_lock);
+  process_ = getpid();
   runner_ = std::this_thread::get_id();
   const absl::Cleanup leave = [this] { runner_ = std::thread::id(); };
   const int64_t limit = std::min(limit_.value_or(default_bytes), kUnlimited);

@@ -1,6 +1,8 @@
 // The limit on one device's scratch memory, and what open steps keep within it.
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <deque>
 #include <functional>
@@ -60,6 +62,7 @@ class Workspace {
 
   Mutex running_;
   std::atomic<std::thread::id> runner_;                       // the thread that holds running_
+  std::atomic<pid_t> process_ = getpid();                     // that last held it
   int64_t usable_ ABSL_GUARDED_BY(running_) = 0;              // by the call that is running
   std::optional<int64_t> ceiling_ ABSL_GUARDED_BY(running_);  // on that, after a shortage
   int calls_without_bets_ ABSL_GUARDED_BY(running_) = 0;      // still to come

@@ -121,6 +121,7 @@ void BindClient(nb::module_& module) {
       .def("terms", &GradientSum::terms)
       .def("lost", &GradientSum::lost)
       .def("discard", &GradientSum::Discard);
+  module.def("end_other_threads_calls", Interrupts::EndOtherThreadsCalls);
   module.def("connect", Connect, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
              nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
 }

@@ -22,7 +22,7 @@ largest_summand: float
 outlier_ratio: float
 
 class Interrupts(enum.Enum):
-    NONE = 0  # the call cannot be interrupted
+    NONE = 0  # only the interpreter's exit interrupts the call
     HANDLERS = 1  # it runs Python's signal handlers, as only the main thread may
     SIGINT = 2  # it watches for SIGINT itself, on another thread
 
@@ -98,6 +98,7 @@ class GradientSum:
     def discard(self) -> None: ...
 
 def engine(workspace: int, /) -> Executor: ...  # 0: each step gets the default for its sizes
+def end_other_threads_calls() -> None: ...  # at exit: they raise SystemExit, now and later
 def connect(
     address: str,
     timeout: float,

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -26,6 +28,19 @@ from lossd.errors import Error, InvalidArgumentError, LossdWarning
 _sums: dict[int, GradientSum] = {}  # by the id of the weight
 # The codes with which a sum is lost, or finds no room.
 _RECOVERABLE = ("failed_precondition", "not_found", "resource_exhausted", "data_loss")
+# Guards `_sums` and each sum's counts and snapshot. It is never held while a server is called.
+_lock = threading.RLock()
+
+
+def _renew_locks() -> None:
+    """In a forked child, which has none of the threads that may have held them."""
+    global _lock
+    _lock = threading.RLock()
+    for total in _sums.values():
+        total._turn = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)
 
 
 class GradientSum:
@@ -49,15 +64,30 @@ class GradientSum:
         self.reported = False  # an error has already said that the gradient is incomplete
         # `weight.grad` and its version after the latest backward pass.
         self._snapshot: tuple[weakref.ref[Tensor], int] | None = None
-        self._hook = weight.register_post_accumulate_grad_hook(self._take_snapshot)
+        self._turn = threading.RLock()
+        self._in_turn = False
+        self._writers: set[int] = set()  # threads in which autograd is adding to `weight.grad`
+        with torch.inference_mode(False):  # The node has its hook only while it is kept alive.
+            self._node = torch.autograd.graph.get_gradient_edge(weight).node
+        self._hooks = (
+            self._node.register_prehook(self._begin_write),
+            weight.register_post_accumulate_grad_hook(self._take_snapshot),
+        )
+
+    def _begin_write(self, gradients: tuple[Tensor | None, ...]) -> None:
+        if gradients[0] is not None:
+            with _lock:
+                self._writers.add(threading.get_ident())
 
     def _take_snapshot(self, weight: Tensor) -> None:
-        grad = weight.grad
-        if self.core.terms() and grad is not None:
-            self._snapshot = weakref.ref(grad), grad._version
+        with _lock:
+            self._writers.discard(threading.get_ident())
+            grad = weight.grad
+            if self.core.terms() and grad is not None:
+                self._snapshot = weakref.ref(grad), grad._version
 
     def _grad_was_changed(self) -> bool:
-        if self._snapshot is None or not self.core.terms():
+        if self._snapshot is None or self._writers or not self.core.terms():
             return False
         grad = self.weight.grad
         # With `gradient_as_bucket_view`, DDP makes many gradients views of one buffer. They share
@@ -95,8 +125,26 @@ class GradientSum:
         if not (known and cleared):
             raise error
 
+    @contextlib.contextmanager
+    def turn(self, began_in_block: bool) -> Iterator[bool]:
+        """For one backward pass at a time. Gives whether it must add to the sum.
+
+        Deciding and adding are one step, or a term could arrive after another thread had collected
+        the sum, and nobody would fetch it.
+        """
+        with self._turn:
+            try:
+                with _lock:
+                    self._in_turn = True
+                    adds = began_in_block and self.blocks > 0
+                yield adds
+            finally:
+                self._in_turn = False
+                self.unregister_if_empty()
+
     def can_recover_from(self, error: Error) -> bool:
-        return self.repeats is not None and error.code in _RECOVERABLE
+        has_all = self.repeats is not None and len(self.repeats) == self.core.terms()
+        return has_all and error.code in _RECOVERABLE
 
     def recompute_onto(self, gradient: Tensor) -> Tensor:
         """Adds the terms to `gradient`, each computed again, and gives up the server's sum."""
@@ -107,14 +155,16 @@ class GradientSum:
         return gradient
 
     def unregister_if_empty(self) -> None:
-        if self.core.terms():
-            return
-        if self.repeats:
-            self.repeats.clear()
-        self._snapshot, self.reported = None, False
-        if not self.blocks and _sums.get(id(self.weight)) is self:
-            self._hook.remove()
-            del _sums[id(self.weight)]
+        with _lock:
+            if self.core.terms() or self._in_turn:
+                return
+            if self.repeats:
+                self.repeats.clear()
+            self._snapshot, self.reported = None, False
+            if not self.blocks and _sums.get(id(self.weight)) is self:
+                for hook in self._hooks:
+                    hook.remove()
+                del _sums[id(self.weight)]
 
     def reaches_grad(self) -> bool:
         """Whether the running backward pass accumulates into `weight.grad`.
@@ -130,10 +180,11 @@ class GradientSum:
 
 def find(weight: object) -> GradientSum | None:
     """The weight's sum, if it still has one after `check`."""
-    total = _sums.get(id(weight))
-    if total is not None:
-        total.check()
-    return _sums.get(id(weight))
+    with _lock:
+        total = _sums.get(id(weight))
+        if total is not None:
+            total.check()
+        return _sums.get(id(weight))
 
 
 def has_other_hooks(weight: Tensor) -> bool:
@@ -176,13 +227,15 @@ def _check_weight(weight: Tensor) -> None:
 def adding(client: _core.Client | None, weight: Tensor) -> Iterator[GradientSum]:
     """A step whose two passes both run in such a block adds its weight gradient to the sum."""
     _watch_optimisers()
-    total = _sums[id(weight)] = find(weight) or GradientSum(client, weight)
-    total.blocks += 1
+    with _lock:
+        total = _sums[id(weight)] = find(weight) or GradientSum(client, weight)
+        total.blocks += 1
     try:
         yield total
     finally:
-        total.blocks -= 1
-        total.unregister_if_empty()
+        with _lock:
+            total.blocks -= 1
+            total.unregister_if_empty()
 
 
 @contextlib.contextmanager

@@ -5,10 +5,12 @@ Connecting does not load PyTorch. Only the methods that take tensors import the 
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import copy
 import functools
 import os
+import signal
 import sys
 import threading
 import warnings
@@ -31,11 +33,17 @@ Path = str | os.PathLike[str]
 
 _default: Client | None = None
 
+# By then Python has waited for every thread but the daemons.
+atexit.register(_core.end_other_threads_calls)
+
 
 def interrupts() -> _core.Interrupts:
     """How a call made from this thread notices Ctrl-C."""
-    is_main = threading.current_thread() is threading.main_thread()
-    return _core.Interrupts.HANDLERS if is_main else _core.Interrupts.NONE
+    if threading.current_thread() is threading.main_thread():
+        return _core.Interrupts.HANDLERS
+    # A program with a handler of its own decides for itself what Ctrl-C ends.
+    is_default = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    return _core.Interrupts.SIGINT if is_default else _core.Interrupts.NONE
 
 
 def _setting(name: str, given: object = None) -> str:
@@ -263,7 +271,7 @@ class Client:
         """Keeps the head's gradient on the server for the micro-batches in the block.
 
         Wrap the same ones as DDP's `no_sync`. The first backward pass after the block returns the
-        whole sum, its own gradient included.
+        whole sum, its own gradient included. The block applies to all threads.
         """
         from lossd import _gradient_sums
 
@@ -307,7 +315,7 @@ def connect(
 
     Args:
         address: HOST:PORT or unix:PATH. By default 127.0.0.1:50051. Several, in a list or with
-            commas between them, are replicas: the client uses one, and moves on if that fails.
+            commas between them, are replicas: the client uses one, until that fails or shuts down.
         timeout: the limit of each forward or backward pass, in seconds.
         token: one of the server's `--token-file`.
         transport: "auto", or "cuda_ipc", "shm" or "grpc", which must then work.
@@ -341,7 +349,8 @@ def _from_environment(address: str, *settings: str) -> Client:
 
 
 @functools.lru_cache(maxsize=1)
-def _engine(workspace: str) -> _core.Executor:
+def _engine(workspace: str, pid: int) -> _core.Executor:
+    """A forked child gets its own, as the parent's may have been in another thread's call."""
     size = _core.parse_size("LOSSD_WORKSPACE", workspace) if workspace else 0
     return _core.engine(size)
 
@@ -361,7 +370,7 @@ def _current_client() -> Client:
 def executor(device: int = -1, client: Client | None = None) -> _core.Executor:
     """What runs a call on GPU `device`: `client`, else the current one, else the local engine."""
     if client is None and not remote():
-        return _engine(_setting("workspace"))
+        return _engine(_setting("workspace"), os.getpid())
     client = client or _current_client()
     client._device = device
     return client._stub

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -97,13 +96,22 @@ class _Call:
 
         The first backward pass outside it collects that sum.
         """
-        total, name = _gradient_sums.find(self.weight), self.trained.weight
-        if total is not None and not total.reaches_grad():
-            total = None
-        adding = total is not None and self.in_block and total.blocks > 0
-        if total is None or not (adding or total.core.terms()):
-            return self._run_backward(step.backward, inputs, upstream)
+        total = _gradient_sums.find(self.weight)
+        if total is not None and total.reaches_grad():
+            with total.turn(self.in_block) as adding:
+                if adding or total.core.terms():
+                    return self._backward_with_sum(total, adding, step, inputs, upstream)
+        return self._run_backward(step.backward, inputs, upstream)
 
+    def _backward_with_sum(
+        self,
+        total: _gradient_sums.GradientSum,
+        adding: bool,
+        step: _core.Step,
+        inputs: Mapping[str, Tensor],
+        upstream: Mapping[str, Tensor],
+    ) -> dict[str, Tensor]:
+        name = self.trained.weight
         collect = None if adding else _tensors.DTYPE_NUMBERS[total.weight.dtype]
         summing = functools.partial(total.core.backward, step, name, collect)
         try:
@@ -116,7 +124,6 @@ class _Call:
         else:
             if adding and total.repeats is not None:
                 total.repeats.append(self._repeatable(step, inputs, upstream))
-        total.unregister_if_empty()
         if name not in gradients and total.weight.grad is None:
             # Without a `.grad` to watch, `zero_grad` would go unnoticed.
             gradients[name] = torch.zeros_like(total.weight)
@@ -147,17 +154,9 @@ class _Call:
     ) -> dict[str, Tensor]:
         prepared = self.prepare(inputs)
         grad_outputs = {name: _tensors.contiguous(value) for name, value in upstream.items()}
-        interrupts = client.interrupts()
-        # Autograd runs a GPU's backward pass on a worker thread while the main thread waits, so
-        # Python's signal handlers cannot run. Unless the program has its own, watch for SIGINT.
-        if (
-            interrupts != self.interrupts == _core.Interrupts.HANDLERS
-            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        ):
-            interrupts = _core.Interrupts.SIGINT
         context = _tensors.device_context(self.device)
         results, report = backward(
-            _tensors.views(prepared), _tensors.views(grad_outputs), context, interrupts
+            _tensors.views(prepared), _tensors.views(grad_outputs), context, client.interrupts()
         )
         sampling.note_backward(report["sampling"])
         client.warn_of_bad_step(report["bad_step"])

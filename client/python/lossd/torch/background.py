@@ -2,30 +2,80 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import contextvars
 import dataclasses
 import functools
 import os
+import queue
+import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Generic, ParamSpec, TypeVar
+from concurrent.futures import Future
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
-from lossd import _tensors
-from lossd.errors import InvalidArgumentError
+from lossd import _core, _tensors
+from lossd.errors import Error, InvalidArgumentError
 from lossd.torch import sampling
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
+class _Workers:
+    """Threads that do not hold up the program's end, as those of a `ThreadPoolExecutor` would."""
+
+    def __init__(self, count: int) -> None:
+        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
+        self._calls = queue.SimpleQueue()
+        self._threads = [
+            threading.Thread(target=self._work, name=f"lossd_{index}", daemon=True)
+            for index in range(count)
+        ]
+        self._stopped = False
+        for thread in self._threads:
+            thread.start()
+        atexit.register(self._stop)
+
+    def submit(self, function: Callable[[], T]) -> Future[T]:
+        if self._stopped:
+            raise Error("submit: the program is exiting")
+        future: Future[T] = Future()
+        self._calls.put((function, future))
+        return future
+
+    def _work(self) -> None:
+        while call := self._calls.get():
+            self._run(*call)
+            del call  # An idle thread must not keep tensors alive.
+
+    def _run(self, function: Callable[[], T], future: Future[T]) -> None:
+        if self._stopped:
+            future.cancel()
+            return
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+            del function, future  # The error's traceback has this frame.
+
+    def _stop(self) -> None:
+        """Waits for the threads, as PyTorch aborts in one that outlives the interpreter."""
+        self._stopped = True
+        _core.end_other_threads_calls()
+        for _ in self._threads:
+            self._calls.put(None)
+        for thread in self._threads:
+            thread.join()
+
+
 @functools.lru_cache(maxsize=1)
-def _threads(pid: int) -> ThreadPoolExecutor:
-    """The pool is keyed by process id, because a forked child does not inherit its threads."""
-    return ThreadPoolExecutor(4, "lossd")
+def _workers(pid: int) -> _Workers:
+    """Keyed by process id, because a forked child does not inherit the threads."""
+    return _Workers(4)
 
 
 @functools.cache
@@ -80,17 +130,21 @@ class Pending(Generic[T]):
                         tensor.record_stream(side)
                 return function(), side.record_event()
 
-        self._device = device
+        self._device, self._pid = device, os.getpid()
         context = contextvars.copy_context()
         context.run(sampling.pin_mode)
-        self._future = _threads(os.getpid()).submit(context.run, run)
+        self._future = _workers(self._pid).submit(functools.partial(context.run, run))
 
     def done(self) -> bool:
         """Whether `result` would return at once."""
-        return self._future.done()
+        return os.getpid() != self._pid or self._future.done()
 
     def result(self) -> T:
         """Waits, then returns or raises what the function did, ready for the current stream."""
+        if os.getpid() != self._pid:
+            error = Error("submit: this process was forked from the one that made the call")
+            error.code = "failed_precondition"
+            raise error
         value, finished = self._future.result()
         if any(_tensors.version(tensor) != was for tensor, was in self._inputs):
             raise InvalidArgumentError("submit: an argument was changed in place before result()")
@@ -108,6 +162,7 @@ def submit(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Pe
     """Starts `logprobs`, `divergence` or a loss on another thread and stream, and returns at once.
 
     The call sees the present gradient, autocast and backward modes. Pass every tensor as an
-    argument, and leave them unchanged until `result()`.
+    argument, and leave them unchanged until `result()`. Ctrl-C and the end of the program both end
+    the call.
     """
     return Pending(functools.partial(function, *args, **kwargs), list(_tensors_in((args, kwargs))))
