@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(
 
 
 def soak(*more):
-    flags = [*more, "--requests=4000", "--kills=4", "--restarts=2", "--seed=1"]
+    flags = [*more, "--requests=4000", "--kills=4", "--restarts=2", "--stalls=2", "--seed=1"]
     command = [sys.executable, ROOT / "tests/soak/soak.py", *flags]
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout)
     assert report["problems"] == []

@@ -94,7 +94,7 @@ struct Crew {
   std::vector<std::string> members;  // TOKEN:TRANSPORT
 };
 
-// The orders are "run", "pause" and "leave".
+// The orders are "run", "calm" (run, and do no harm), "pause" and "leave".
 [[noreturn]] void RunClients(const Crew& crew, uint64_t seed) {
   mallopt(M_ARENA_MAX, 1);  // The only one that gives all its free memory back.
   const Device device = ParseDevice(crew.device);
@@ -120,9 +120,9 @@ struct Crew {
     running.clear();
     for (Trainer& trainer : trainers) {
       if (order == "leave") trainer.Leave();
-      if (order != "run") continue;
-      running.emplace_back([&trainer](const std::stop_token& stop) {
-        while (!stop.stop_requested()) trainer.Round();
+      if (order != "run" && order != "calm") continue;
+      running.emplace_back([&trainer, calm = order == "calm"](const std::stop_token& stop) {
+        while (!stop.stop_requested()) trainer.Round(calm);
       });
     }
     if (order == "leave") OpenBackend({})->Trim();

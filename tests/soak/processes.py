@@ -91,6 +91,12 @@ class Process:
         if self.child.poll() is not None:
             raise self._ended()
 
+    def stall(self, seconds: float) -> None:
+        self.require_alive()
+        self.child.send_signal(signal.SIGSTOP)
+        time.sleep(seconds)
+        self.child.send_signal(signal.SIGCONT)
+
     def stop(self, how: signal.Signals) -> None:
         self.require_alive()
         self.child.send_signal(how)
@@ -98,7 +104,8 @@ class Process:
 
     def require_exit(self, wanted: int) -> None:
         status = self.child.wait(TIMEOUT)
-        forced = "cleaning up takes too long" in self.log.read_text(errors="replace")
+        log = self.log.read_text(errors="replace")
+        forced = "cleaning up takes too long" in log or "--drain-seconds is up" in log
         if forced or status != wanted:
             raise self._ended()
 

@@ -27,7 +27,11 @@ LAST_RESTART, WARM = 0.25, 0.35  # shares of the run
 # How far each may be above its level after warm-up.
 MOST_GROWTH = {"MiB": 50, "files": 8, "threads": 8}
 MOST_FAILED = 0.05  # of the requests; injected faults fail some calls, with a clear error
-FAULTS = ("allocation", "cancel", "cut", "head swap", "killed client", "restart")
+FAULTS = (
+    *("allocation", "cancel", "cut", "head swap", "killed client", "killed server"),
+    *("graceful restart", "stalled client", "stalled server"),
+)
+LONGEST_STALL = 2  # seconds
 STEPS = ("open_steps", "workspace_kept_bytes", "accumulators", "queue_depth")
 HELD = (*STEPS, "leases", "heads", "shared_memory_bytes", "head_cache_bytes")
 
@@ -60,7 +64,7 @@ class Soak:
         sizes = (
             "--workspace=256MiB --cache=64MiB" if self.on_gpu else "--workspace=32MiB --cache=8MiB"
         )
-        flags = f"{sizes} --max-queue=12 --max-heads=4096 --drain-seconds=1"
+        flags = f"{sizes} --max-queue=12 --max-heads=4096 --drain-seconds=60"
         self.server = self.start(
             "server",
             "serve",
@@ -123,9 +127,31 @@ class Soak:
         self.crews[index] = self.start_clients(index)
 
     def restart(self) -> None:
-        self.stop_server(gently=self.tally["fault"]["restart"] % 2 == 1)
-        self.tally.add("fault restart")
+        """Every other one is graceful. Clients then do no harm, so any lost sum is a problem."""
+        faults = self.tally["fault"]
+        gently = faults["graceful restart"] < faults["killed server"]
+        if gently:
+            self.tell_clients("calm")
+            self.await_replies()
+        self.stop_server(gently)
+        self.tally.add("fault graceful restart" if gently else "fault killed server")
         self.start_server()
+        if gently:
+            self.await_replies()
+            self.tell_clients("run")
+
+    def await_replies(self) -> None:
+        """Enough for the clients to be in the middle of their work again."""
+        wanted = self.tally["right"].total() + 2 * self.flags.clients
+        self.server.wait_for("replies", lambda: self.tally["right"].total() >= wanted)
+
+    def stall(self) -> None:
+        """Stops a process of clients and a rank of the server by turns. To their peers, a link."""
+        faults = self.tally["fault"]
+        side = "server" if faults["stalled server"] < faults["stalled client"] else "client"
+        process = self.random.choice(self.ranks if side == "server" else self.crews)
+        process.stall(self.random.uniform(0.1, LONGEST_STALL))
+        self.tally.add(f"fault stalled {side}")
 
     def tell_clients(self, order: str) -> None:
         for crew in self.crews:
@@ -196,6 +222,7 @@ class Soak:
         for count, last, event in (
             (self.flags.restarts, LAST_RESTART, self.restart),
             (self.flags.kills, 1, self.kill_clients),
+            (self.flags.stalls, 1, self.stall),
         ):
             events += [(last * (i + self.random.random()) / count, event) for i in range(count)]
         for share, event in sorted(events, key=lambda each: each[0]):
@@ -228,7 +255,8 @@ def parse_flags() -> argparse.Namespace:
     add("--clients", type=int, default=32)
     add("--processes", type=int, default=4, help="that the clients are threads of")
     add("--kills", type=int, default=60, help="of a process of clients")
-    add("--restarts", type=int, default=10, help="of the server")
+    add("--restarts", type=int, default=10, help="of the server, killed and drained by turns")
+    add("--stalls", type=int, default=60, help="of a process of clients and the server by turns")
     add("--seed", type=int, default=0)
     add("--logs", type=Path, help="a folder to keep the processes' logs in")
     flags = parser.parse_args()

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <filesystem>
+#include <future>
 #include <thread>
 
 #include "kernels/arrays.h"
@@ -56,14 +57,17 @@ double Trainer::BusySeconds() const {
   return std::chrono::duration<double>(Clock::now() - began).count();
 }
 
-void Trainer::Round() {
+void Trainer::Round(bool calm) {
+  calm_ = calm;
   began_ = Clock::now();
   dish_ = &menu_.dishes()[pick_(random_)];
   if (Chance(0.1)) version_ = 1 - version_;  // as an optimiser's step would
-  if (Chance(kCuts)) CutAConnection();
+  if (!calm && Chance(kCuts)) CutAConnection();
   // The client polls before each operation on a stream, so this stops it at every stage in turn.
-  if (Chance(kCancels)) {
-    context_.interrupted = [polls = std::make_shared<int>(random_() % 24)] { return --*polls < 0; };
+  if (!calm && Chance(kCancels)) {
+    context_.interrupted = [polls = std::make_shared<std::atomic<int>>(random_() % 24)] {
+      return --*polls < 0;
+    };
   }
   try {
     if (!client_) client_.emplace(address_, options_, context_);
@@ -126,8 +130,8 @@ void Trainer::Explain(const Error& error) {
   if (is(Code::kResourceExhausted, "injected")) return Say("failed out of memory");
   if (is(Code::kUnavailable, "")) return MissTheServer();
   if (is(Code::kNotFound, "named_head:")) return Say("failed named head lost");
-  if (is(Code::kFailedPrecondition, "has been replaced")) return Say("failed step lost");
-  if (is(Code::kFailedPrecondition, "gradients was lost")) return Say("failed sum lost");
+  if (!calm_ && is(Code::kFailedPrecondition, "has been replaced")) return Say("failed step lost");
+  if (!calm_ && is(Code::kFailedPrecondition, "gradients was lost")) return Say("failed sum lost");
   Say(fmt::format("problem {} over {}: error {}: {}", dish_->label, NameOf(options_.transport),
                   static_cast<int>(error.code()), text));
 }
@@ -155,7 +159,7 @@ void Trainer::ChooseAWay() {
   const bool has_head = dish_->loss.has_head();
   const bool trains_head = has_head && dish_->wanted == load::Wanted::kAll;
   const bool differentiates = dish_->wanted != load::Wanted::kNone;
-  if (trains_head && Chance(0.15)) return Sum();
+  if (trains_head && Chance(0.15)) return Sum(/*threaded=*/Chance(0.4));
   if (has_head && !trains_head && Chance(0.02)) return SwapAHead();
   if (has_head && !trains_head && Chance(0.3)) return ShareAHead();
   if (differentiates && Chance(0.1)) return Overlap();
@@ -184,25 +188,41 @@ void Trainer::Overlap() {
   }
 }
 
-// The terms add up to the first, unless one is lost or counted twice.
-void Trainer::Sum() {
+// The terms add up to the first, unless one is lost or counted twice. If `threaded`, all but the
+// last come at once from threads that share the client and the sum.
+void Trainer::Sum(bool threaded) {
   Request request = Plain(version_);
   const std::string weight = GradientNamed(request, true);
   const DType dtype = std::exchange(request.gradients.at(weight), DType::kF32);
-  GradientSum sum;
-  Result result;
-  TensorMap gradients;
-  for (const double factor : {1, 2, -2}) {
+  const auto upstream_times = [&](double factor) {
     TensorMap upstream = dish_->batches[version_].upstream();
     for (auto& [name, tensor] : upstream) tensor = Scaled(tensor, factor, *backend_);
-    result = client_->Forward(request, context_);
-    Step& step = *result.step;
-    // The first gradient of each name stays.
-    gradients.merge(
-        factor > 0 ? sum.Add(step, weight, request.inputs, upstream, context_).tensors
-                   : sum.Collect(step, weight, dtype, request.inputs, upstream, context_).tensors);
+    return upstream;
+  };
+  GradientSum sum;
+  const auto add = [&](const TensorMap& upstream) {
+    const Result result = client_->Forward(request, context_);
+    return sum.Add(*result.step, weight, request.inputs, upstream, context_).tensors;
+  };
+  const std::launch policy = threaded ? std::launch::async : std::launch::deferred;
+  std::array terms = {std::async(policy, add, upstream_times(1)),
+                      std::async(policy, add, upstream_times(2))};
+  TensorMap gradients;
+  // The failure of one thread spoils the sum for the other, whose error then hides the cause.
+  std::optional<Error> spoilt;
+  for (std::future<TensorMap>& term : terms) {
+    try {
+      gradients.merge(term.get());  // The first gradient of each name stays.
+    } catch (const Error& error) {
+      if (std::string(error.what()).find("an earlier call failed") == std::string::npos) throw;
+      spoilt = error;
+    }
   }
-  Judge("summed", version_, result.outputs, gradients);
+  if (spoilt) throw Error(*spoilt);
+  const Result last = client_->Forward(request, context_);
+  gradients.merge(
+      sum.Collect(*last.step, weight, dtype, request.inputs, upstream_times(-2), context_).tensors);
+  Judge(threaded ? "summed by threads" : "summed", version_, last.outputs, gradients);
 }
 
 // Leaves NaN in memory that other clients' calls are about to use.

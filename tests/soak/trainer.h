@@ -19,7 +19,8 @@ class Trainer {
   Trainer(const Menu& menu, std::string address, ClientOptions options, Device device,
           uint64_t seed);
 
-  void Round();
+  // A `calm` round does no harm, so that it may lose no sum and no step.
+  void Round(bool calm);
   // Drops its tenant's named heads, and disconnects.
   void Leave();
   // How long the round has taken so far; 0 between rounds. For any thread.
@@ -38,7 +39,7 @@ class Trainer {
 
   void ChooseAWay();
   void Overlap();
-  void Sum();
+  void Sum(bool threaded);
   void Poison();
   void ShareAHead();
   void SwapAHead();
@@ -53,6 +54,7 @@ class Trainer {
   std::optional<Client> client_;
   const Dish* dish_ = nullptr;
   int version_ = 0;
+  bool calm_ = false;
   bool misses_server_ = false;
   std::atomic<std::chrono::steady_clock::time_point> began_ = {};
 };
