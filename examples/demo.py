@@ -28,7 +28,7 @@ from lossd.torch import FusedLinearGRPOLoss, logprobs
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
 TOPICS = ("the sea", "a dog")
-GROUP, NEW_TOKENS = 8, 16  # completions of each topic, and their length
+GROUP, NEW_TOKENS = 8, 12  # completions of each topic, and their length
 UPDATES = 2  # per batch of samples; the second is off-policy, so some tokens get clipped
 BETA, EPSILON = 0.04, 0.2
 
@@ -191,7 +191,7 @@ def train(tokenizer: Any, model: Any, steps: int, rate: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help=f"a hub name or a folder [{MODELS[0]}]")
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--rate", type=float, default=2e-5, help="the learning rate")
     options = parser.parse_args()
 
