@@ -14,7 +14,7 @@ target_link_libraries(lossd_store PUBLIC lossd_wire PRIVATE nlohmann_json::nlohm
 
 add_library(lossd_rpc STATIC ${rpc})
 target_link_libraries(lossd_rpc PUBLIC lossd_shard lossd_store lossd_stubs lossd_telemetry
-                      PRIVATE OpenSSL::Crypto ${GRPC_REFLECTION})
+                      PRIVATE OpenSSL::SSL ${GRPC_REFLECTION})
 
 add_library(lossd_cli STATIC ${cli})
 target_link_libraries(lossd_cli PUBLIC lossd_rpc lossd_client CLI11::CLI11

@@ -115,6 +115,19 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} does not answer scrapes"
 
+      - alert: LossdRefusingConnections
+        expr: increase(lossd_refused_connections_total[10m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} is at its limit on open files"
+
+      - alert: LossdCredentialsRejected
+        expr: lossd_credentials_rejected == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use its new {{ $labels.files }}"
+
       - alert: LossdTooManyRuns
         expr: increase(lossd_dropped_steps_total[10m]) > 0
         labels: {severity: warning}

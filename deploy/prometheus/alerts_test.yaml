@@ -167,3 +167,23 @@ tests:
         exp_alerts:
           - exp_labels: {instance: a, severity: warning}
             exp_annotations: {summary: Some runs on a get no metrics; raise --max-runs}
+
+  - name: refused connections, and files that stay bad, but not ones that are mended soon
+    interval: 1m
+    input_series:
+      - {series: 'lossd_refused_connections_total{instance="a"}', values: 0x4 3x5}
+      - {series: 'lossd_refused_connections_total{instance="b"}', values: 9x10}
+      - {series: 'lossd_credentials_rejected{instance="a", files="tokens"}', values: 0 1x9}
+      - {series: 'lossd_credentials_rejected{instance="a", files="certificates"}', values: 0x5 1 1 0x2}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: LossdRefusingConnections}
+      - eval_time: 7m
+        alertname: LossdRefusingConnections
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations: {summary: a is at its limit on open files}
+      - eval_time: 7m
+        alertname: LossdCredentialsRejected
+        exp_alerts:
+          - exp_labels: {instance: a, files: tokens, severity: warning}
+            exp_annotations: {summary: a cannot use its new tokens}

@@ -4,6 +4,7 @@
 #include <omp.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstring>
 #include <fstream>
 
@@ -13,6 +14,8 @@
 namespace lossd::cpu {
 namespace {
 
+std::atomic<int64_t> most_threads = INT64_MAX;
+
 class Reached : public Event {
   void Wait() const override {}
   bool Passed() const override { return true; }
@@ -20,7 +23,11 @@ class Reached : public Event {
 
 }  // namespace
 
+void LimitThreads(int64_t threads) { most_threads = threads; }
+
 CpuBackend::CpuBackend(Allocator* allocator) : allocator_(allocator) {
+  // OpenMP keeps this setting for each calling thread.
+  if (omp_get_max_threads() > most_threads) omp_set_num_threads(static_cast<int>(most_threads));
   // OpenMP's threads do not survive a fork, and it would wait for them for ever.
   static const pid_t first_user = getpid();
   if (getpid() != first_user) omp_set_num_threads(1);

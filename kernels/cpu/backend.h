@@ -5,6 +5,9 @@
 
 namespace lossd::cpu {
 
+// Caps the OpenMP threads of each thread that opens a backend from now on.
+void LimitThreads(int64_t threads);
+
 class CpuBackend : public Backend {
  public:
   explicit CpuBackend(Allocator* allocator = nullptr);

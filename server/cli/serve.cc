@@ -43,13 +43,15 @@ void AddSize(CLI::App& command, const std::string& flag, Target& target, const s
 }
 
 template <class Number>
-void AddNumber(CLI::App& command, const std::string& flag, Number& target,
-               const std::string& help) {
+void AddNumber(CLI::App& command, const std::string& flag, Number& target, const std::string& help,
+               const std::string& by_default = "") {
   const auto set = [&target, flag](const Number& value) {
     if (!(value > 0 && value < 1e12)) Refuse("{}: got {}, want a number above 0", flag, value);
     target = value;
   };
-  command.add_option_function<Number>(flag, set, fmt::format("{} [{}]", help, target));
+  command.add_option_function<Number>(
+      flag, set,
+      fmt::format("{} [{}]", help, by_default.empty() ? fmt::to_string(target) : by_default));
 }
 
 void AddFlags(CLI::App& serve, Flags& flags) {
@@ -69,7 +71,7 @@ void AddFlags(CLI::App& serve, Flags& flags) {
   AddNumber(serve, "--drain-seconds", server.drain_seconds, "For calls in flight at SIGTERM");
 
   serve.option_defaults()->group("Access");
-  serve.add_option("--token-file", server.token_file, "One token a line; each is a tenant");
+  serve.add_option("--token-file", server.token_file, "One token a line, or TOKEN tenant=NAME");
   serve.add_option("--tls-cert", server.tls_cert, "The server's certificate chain, in PEM form");
   serve.add_option("--tls-key", server.tls_key, "Its key");
   serve.add_option("--tls-client-ca", server.tls_client_ca, "Require client certificates from it");
@@ -99,6 +101,7 @@ void AddFlags(CLI::App& serve, Flags& flags) {
   AddNumber(serve, "--max-leases", limits.leases, "A tenant's connected clients");
   AddNumber(serve, "--max-steps", limits.steps, "A client's steps that wait for Backward");
   AddNumber(serve, "--max-queue", limits.queue, "A tenant's calls under way");
+  AddNumber(serve, "--max-streams", limits.streams, "A tenant's open streams", "4096 or more");
 
   serve.option_defaults()->group("Metrics and logs");
   TelemetryOptions& telemetry = server.telemetry;
@@ -177,6 +180,10 @@ int Serve(Flags flags) {
   mallopt(M_TRIM_THRESHOLD, 16 << 20);
   // Each arena but the first keeps up to that much for good, and there would be eight a core.
   mallopt(M_ARENA_MAX, 3);
+  FitProcessToSystem();
+  // Tools send it after they have renewed a file. The server notices that by itself.
+  if (!flags.server.token_file.empty() || !flags.server.tls_cert.empty())
+    std::signal(SIGHUP, SIG_IGN);
 
   // Blocked before any thread starts, so that only sigwait sees them.
   sigset_t signals;

@@ -7,6 +7,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
+#include <set>
+#include <utility>
 
 #include "base/fail.h"
 
@@ -23,6 +26,10 @@ std::string_view Trimmed(std::string_view text) {
   constexpr const char* kSpace = " \t\r";
   text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
   return text.substr(0, text.find_last_not_of(kSpace) + 1);
+}
+
+bool IsWord(std::string_view text) {
+  return !text.empty() && std::ranges::all_of(text, [](char c) { return c > ' ' && c <= '~'; });
 }
 
 bool HostHas(int family, const void* address) {
@@ -43,47 +50,96 @@ bool HostHas(int family, const void* address) {
 
 }  // namespace
 
-std::vector<std::string> ParseTokens(std::string_view text) {
+std::vector<Token> ParseTokens(std::string_view text) {
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
     Refuse("got UTF-16, want the file saved as UTF-8");
   }
   if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
-  std::vector<std::string> tokens;
+  std::vector<Token> tokens;
   for (int number = 1; !text.empty(); ++number) {
     const size_t end = std::min(text.find('\n'), text.size());
-    const std::string_view token = Trimmed(text.substr(0, end));
+    const std::string_view line = Trimmed(text.substr(0, end));
     text.remove_prefix(std::min(end + 1, text.size()));
-    if (token.empty() || token.starts_with('#')) continue;
-    if (std::any_of(token.begin(), token.end(), [](char c) { return c <= ' ' || c > '~'; })) {
-      Refuse("line {}: want one token of printable ASCII without spaces", number);
+    if (line.empty() || line.starts_with('#')) continue;
+    const std::string_view token = line.substr(0, line.find_first_of(" \t"));
+    const std::string_view rest = Trimmed(line.substr(token.size()));
+    constexpr std::string_view kNameKey = "tenant=";
+    const std::string_view name = rest.starts_with(kNameKey) ? rest.substr(kNameKey.size()) : "";
+    if (!IsWord(token) || (!rest.empty() && !IsWord(name))) {
+      Refuse("line {}: want one token of printable ASCII without spaces, and perhaps tenant=NAME",
+             number);
     }
-    if (std::count(tokens.begin(), tokens.end(), token) > 0) {
+    if (std::ranges::count(tokens, token, &Token::text) > 0) {
       Refuse("line {}: repeats an earlier token, want each tenant to have its own", number);
     }
-    tokens.emplace_back(token);
+    tokens.push_back({std::string(token), std::string(name)});
   }
   if (tokens.empty()) Refuse("got no token, want one a line");
   return tokens;
 }
 
-Access::Access(const std::vector<std::string>& tokens) {
-  std::transform(tokens.begin(), tokens.end(), std::back_inserter(digests_), DigestOf);
+std::vector<Token> ParseTokenFile(const std::string& path, std::string_view text) {
+  try {
+    return ParseTokens(text);
+  } catch (const Error& error) {
+    Refuse("--token-file: {}: {}", path, error.what());
+  }
 }
 
-Tenant Access::Identify(std::string_view authorization) const {
-  if (open()) return 0;
+Access::Access(const std::vector<Token>& tokens) : open_(tokens.empty()) { Replace(tokens); }
+
+Access::Grant Access::Identify(std::string_view authorization, std::function<void()> revoke) {
+  if (open()) return {0, nullptr};
   constexpr std::string_view kScheme = "Bearer ";
   if (authorization.size() <= kScheme.size() ||
       strncasecmp(authorization.data(), kScheme.data(), kScheme.size()) != 0) {
     Fail(Code::kUnauthenticated, "token: got none, want one of this server's; set LOSSD_TOKEN");
   }
   const auto shown = DigestOf(Trimmed(authorization.substr(kScheme.size())));
-  int number = 0;  // the tenant's, plus 1
-  for (int i = 0; i < std::ssize(digests_); ++i) {
-    number += (i + 1) * int{CRYPTO_memcmp(digests_[i].data(), shown.data(), shown.size()) == 0};
+  const MutexLock lock(mutex_);
+  int number = 0;  // the entry's, plus 1
+  for (int i = 0; i < std::ssize(entries_); ++i) {
+    const int order = CRYPTO_memcmp(entries_[i].digest.data(), shown.data(), shown.size());
+    number += (i + 1) * int{order == 0};
   }
   if (number == 0) Fail(Code::kUnauthenticated, "token: got one that this server does not know");
-  return number - 1;
+  const auto call = calls_.insert(calls_.end(), {entries_[number - 1], std::move(revoke)});
+  const auto unregister = [this, call](void* /*access*/) {
+    const MutexLock ending(mutex_);
+    calls_.erase(call);
+  };
+  return {call->entry.tenant, {this, unregister}};
+}
+
+Access::Change Access::Replace(const std::vector<Token>& tokens) {
+  // Who a token belongs to: the name, or else the token itself.
+  const auto owner_of = [](const std::string& name, const std::array<unsigned char, 32>& digest) {
+    return std::pair(name, name.empty() ? digest : decltype(Entry::digest){});
+  };
+  const MutexLock lock(mutex_);
+  std::map<std::pair<std::string, decltype(Entry::digest)>, Tenant> tenants;
+  for (const Entry& old : entries_) tenants[owner_of(old.tenant_name, old.digest)] = old.tenant;
+  std::vector<Entry> entries;
+  for (const Token& token : tokens) {
+    const Entry& entry = entries.emplace_back(Entry{DigestOf(token.text), token.tenant_name, 0});
+    if (const auto alone = tenants.find(owner_of("", entry.digest)); alone != tenants.end()) {
+      tenants.try_emplace(owner_of(entry.tenant_name, entry.digest), alone->second);
+    }
+  }
+  std::set<Tenant> gone;
+  for (const Entry& old : entries_) gone.insert(old.tenant);
+  std::set<std::pair<decltype(Entry::digest), Tenant>> valid;
+  for (Entry& entry : entries) {
+    const auto [found, is_new] =
+        tenants.try_emplace(owner_of(entry.tenant_name, entry.digest), next_tenant_);
+    if (is_new) ++next_tenant_;
+    gone.erase(entry.tenant = found->second);
+    valid.emplace(entry.digest, entry.tenant);
+  }
+  for (const Call& call : calls_) {
+    if (!valid.contains({call.entry.digest, call.entry.tenant})) call.revoke();
+  }
+  return {std::exchange(entries_, entries) != entries, {gone.begin(), gone.end()}};
 }
 
 bool IsOnThisHost(const std::string& peer) {

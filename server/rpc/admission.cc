@@ -13,9 +13,17 @@ void AtMost(const char* flag, int64_t limit, const std::string& name, const char
        got, what, limit);
 }
 
+Charge Both(Charge first, Charge second) {
+  return std::make_shared<std::pair<Charge, Charge>>(std::move(first), std::move(second));
+}
+
 }  // namespace
 
-Admission::Admission(Limits limits, int64_t device_bytes) : limits_(limits) {
+Admission::Admission(Limits limits, int64_t device_bytes, const Capacity& capacity)
+    : limits_(limits), capacity_(capacity) {
+  if (limits_.streams == 0) {
+    limits_.streams = std::max<int64_t>(4096, 3 * limits_.leases + 4 * limits_.queue);
+  }
   if (limits_.request_bytes == 0) limits_.request_bytes = device_bytes / 2;
   if (limits_.tenant_bytes == 0) limits_.tenant_bytes = device_bytes / 4 * 3;
 }
@@ -75,8 +83,7 @@ Charge Admission::Bytes(Tenant tenant, int64_t bytes, int64_t heads) {
 
 Charge Admission::LastingBytes(Tenant tenant, int64_t bytes) {
   Charge all = Bytes(tenant, bytes);
-  return std::make_shared<std::pair<Charge, Charge>>(
-      std::move(all), Take(tenant, &Counts::lasting_bytes, bytes, INT64_MAX));
+  return Both(std::move(all), Take(tenant, &Counts::lasting_bytes, bytes, INT64_MAX));
 }
 
 Charge Admission::Pinned(Tenant tenant, const Head& head) {
@@ -95,9 +102,37 @@ Charge Admission::Call(Tenant tenant) {
 }
 
 Charge Admission::Lease(Tenant tenant) {
-  if (Charge charge = Take(tenant, &Counts::leases, 1, limits_.leases)) return charge;
-  Fail(Code::kResourceExhausted, "--max-leases: the limit of {} connected clients is reached",
-       limits_.leases);
+  Charge own = Take(tenant, &Counts::leases, 1, limits_.leases);
+  if (!own) {
+    Fail(Code::kResourceExhausted, "--max-leases: the limit of {} connected clients is reached",
+         limits_.leases);
+  }
+  if (Charge all = Take(kEveryone, &Counts::leases, 1, capacity_.clients)) {
+    return Both(std::move(own), std::move(all));
+  }
+  Fail(
+      Code::kResourceExhausted,
+      "--max-leases: the server has {} connected clients, which is all that its limit on {} allows",
+      capacity_.clients, capacity_.clients_bound);
+}
+
+Charge Admission::Stream(Tenant tenant, bool lane) {
+  const Reason reason = lane ? Reason::kNone : Reason::kOverloaded;
+  const char* start = lane ? "lane" : "overloaded";
+  Charge own = Take(tenant, lane ? &Counts::lanes : &Counts::streams, 1, limits_.streams);
+  if (!own) {
+    Fail(Code::kResourceExhausted, reason, "{}: you have {} open {}, which is --max-streams", start,
+         limits_.streams, lane ? "lanes" : "streams");
+  }
+  // The last quarter is kept for lanes.
+  const int64_t most = lane ? capacity_.streams : capacity_.streams / 4 * 3;
+  if (Charge all = Take(kEveryone, &Counts::streams, 1, most)) {
+    return Both(std::move(own), std::move(all));
+  }
+  Fail(Code::kResourceExhausted, reason,
+       "{}: the server has {} open streams, which is all that its limit on threads (ulimit -u, "
+       "pids.max) allows",
+       start, most);
 }
 
 }  // namespace lossd

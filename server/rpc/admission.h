@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/mutex.h"
+#include "server/rpc/capacity.h"
 #include "server/store/named_heads.h"
 
 namespace lossd {
@@ -19,13 +20,14 @@ struct Limits {
   int64_t leases = 1024;      // of a tenant
   int64_t steps = 1024;       // open ones, of a lease
   int64_t queue = 256;        // a tenant's calls that are being received or wait for the device
+  int64_t streams = 0;  // a tenant's open ones, idle or not. 0: enough for its leases and queue
 };
 
 // Counts what each tenant holds, and issues a Charge for each new amount that fits. A refusal that
 // waiting can cure has Reason::kOverloaded. Owned by ServerState. Thread-safe.
 class Admission {
  public:
-  Admission(Limits limits, int64_t device_bytes);
+  Admission(Limits limits, int64_t device_bytes, const Capacity& capacity);
 
   const Limits& limits() const { return limits_; }
 
@@ -43,6 +45,10 @@ class Admission {
   // One of the --max-queue calls, and one of the --max-leases clients.
   Charge Call(Tenant tenant);
   Charge Lease(Tenant tenant);
+  // One of the --max-streams. Lanes have as many of their own, so that a call that has been
+  // admitted can finish. Their refusal is not kOverloaded, as that call may already have had its
+  // effect.
+  Charge Stream(Tenant tenant, bool lane);
 
  private:
   using Count = std::shared_ptr<std::atomic<int64_t>>;
@@ -51,14 +57,17 @@ class Admission {
     Count lasting_bytes = std::make_shared<std::atomic<int64_t>>();  // part of `bytes`
     Count calls = std::make_shared<std::atomic<int64_t>>();
     Count leases = std::make_shared<std::atomic<int64_t>>();
+    Count streams = std::make_shared<std::atomic<int64_t>>();
+    Count lanes = std::make_shared<std::atomic<int64_t>>();
   };
 
   // Null if it would pass the limit.
   Charge Take(Tenant tenant, Count Counts::*which, int64_t amount, int64_t limit);
 
   Limits limits_;
+  const Capacity capacity_;
   Mutex mutex_;
-  std::map<Tenant, Counts> counts_ ABSL_GUARDED_BY(mutex_);
+  std::map<Tenant, Counts> counts_ ABSL_GUARDED_BY(mutex_);  // kEveryone's are the server's
   Mutex pins_mutex_ ABSL_ACQUIRED_BEFORE(mutex_);
   std::map<std::pair<Tenant, std::string>, std::weak_ptr<void>> pins_ ABSL_GUARDED_BY(pins_mutex_);
 };

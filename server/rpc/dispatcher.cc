@@ -14,6 +14,14 @@ std::string_view Metadata(const grpc::ServerContext& rpc, const char* key) {
   return {found->second.data(), found->second.size()};
 }
 
+// A stream holds its thread for as long as its client likes, even before its first message. Null
+// for a unary call, whose message has come before it gets a thread.
+Charge ChargeForStream(Admission& admission, Tenant tenant, const std::string& method) {
+  static const auto* const service = v1::StatusRequest::descriptor()->file()->service(0);
+  if (!service->FindMethodByName(method)->client_streaming()) return nullptr;
+  return admission.Stream(tenant, /*lane=*/method == "Lane");
+}
+
 std::optional<Error> Caught(const std::function<void()>& body) {
   try {
     body();
@@ -46,8 +54,10 @@ grpc::Status Dispatcher::Run(const char* method, grpc::ServerContext& rpc,
   };
   ++in_flight_;
   const std::optional<Error> failure = Caught([&] {
-    const Tenant tenant = server_.access.Identify(Metadata(rpc, "authorization"));
-    ServerCall call(server_, rpc, tenant, record, end_record);
+    const Access::Grant grant =
+        server_.access.Identify(Metadata(rpc, "authorization"), [&] { rpc.TryCancel(); });
+    const Charge stream = ChargeForStream(server_.admission, grant.tenant, method);
+    ServerCall call(server_, rpc, grant.tenant, record, end_record);
     handler(call);
   });
   server_.Reclaim();

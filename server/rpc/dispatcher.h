@@ -17,6 +17,7 @@ class Dispatcher {
       : server_(server), on_fatal_(std::move(on_fatal)) {}
 
   // Identifies the caller, runs `handler`, and turns what it throws into a status and a reason.
+  // `method` is the name in service.proto.
   grpc::Status Run(const char* method, grpc::ServerContext& rpc,
                    const std::function<void(ServerCall&)>& handler, Record when = Record::kAlways);
 

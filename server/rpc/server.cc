@@ -15,6 +15,7 @@
 
 #include "base/fail.h"
 #include "base/size.h"
+#include "server/rpc/listener.h"
 #include "server/rpc/service.h"
 #include "server/rpc/tls.h"
 #include "server/shard/leader.h"
@@ -64,9 +65,9 @@ std::string SocketPath(const std::string& address) {
   return path;
 }
 
-void Configure(grpc::ServerBuilder& builder) {
-  // A second server must fail to start, not take half the calls.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+void Configure(grpc::ServerBuilder& builder, const Capacity& capacity) {
+  // Admission refuses streams before this is reached, but it does not see those of reflection.
+  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(static_cast<int>(capacity.threads)));
   // Otherwise a step starts and ends threads, each of which must first be attached to the GPU.
   builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, 8);
   builder.SetMaxReceiveMessageSize(wire::kMaxMessageBytes);
@@ -83,7 +84,7 @@ void Configure(grpc::ServerBuilder& builder) {
 
 }  // namespace
 
-// gRPC unlinks a Unix socket before it binds, even one that a live server is using.
+// The Listener unlinks a Unix socket before it binds, even one that a live server is using.
 class Server::SocketLock {
  public:
   explicit SocketLock(const std::string& address) {
@@ -125,7 +126,7 @@ Server::Server(const ServerOptions& options)
   } else {
     host = CheckedHost(options);
   }
-  const auto credentials = CredentialsFor(options);
+  if (WantsTls(options)) tls_ = std::make_shared<TlsCredentials>(options);
   service_ = std::make_unique<Service>(options, folder, [this, on_fatal = options.on_fatal] {
     server_->GetHealthCheckService()->Shutdown();
     on_fatal();
@@ -133,27 +134,64 @@ Server::Server(const ServerOptions& options)
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
-  Configure(builder);
-  int port = 0;
-  builder.AddListeningPort(address_, credentials, &port);
+  const Capacity& capacity = service_->state().capacity;
+  Configure(builder, capacity);
+  const std::shared_ptr acceptor = builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+      tls_ ? tls_ : grpc::InsecureServerCredentials());
   builder.RegisterService(service_.get());
   server_ = builder.BuildAndStart();
-  if (!server_) {
-    Fail(Code::kUnavailable, "cannot listen on {}: it is in use, or not an address of this host",
-         address_);
-  }
+  if (!server_) Fail(Code::kInternal, "gRPC did not start; --log-level debug shows why");
   server_->GetHealthCheckService()->SetServingStatus(v1::Lossd::service_full_name(), true);
   if (group_ != nullptr) {
     group_->watchdog().SetListener([this] { server_->GetHealthCheckService()->Shutdown(); });
   }
-  if (!host.empty()) address_ = fmt::format("{}:{}", host, port);
+  WatchFiles(options);
+
+  const Listener::Callbacks callbacks{
+      .serve =
+          [acceptor](int socket) {
+            grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
+            connection.fd = socket;
+            acceptor->HandleNewConnection(&connection);
+          },
+      .on_refusal = [this] { service_->state().telemetry.CountRefusedConnection(); }};
+  if (host.empty()) {
+    listener_ = std::make_unique<Listener>(SocketPath(address_), callbacks);
+  } else {
+    listener_ =
+        std::make_unique<Listener>(host, std::stoi(address_.substr(host.size() + 1)), callbacks);
+    address_ = fmt::format("{}:{}", host, listener_->port());
+  }
 
   const v1::StatusResponse status = service_->state().Describe(kEveryone);
   spdlog::info("lossd {} on {} ({}), kernels {}, workspace {}", status.version(), status.device(),
                status.device_model(), fmt::join(status.kernels(), ", "),
                FormatSize(status.workspace_bytes()));
   if (group_ != nullptr) spdlog::info("the vocabulary is sharded over {} ranks", group_->size());
+  if (capacity.clients < options.limits.leases) {
+    spdlog::warn("the limit on {} allows only {} connected clients", capacity.clients_bound,
+                 capacity.clients);
+  }
   spdlog::info("listening on {}", address_);
+}
+
+void Server::WatchFiles(const ServerOptions& options) {
+  ServerState& state = service_->state();
+  const auto watch = [&](const char* what, const std::vector<FileWatcher::File>& files,
+                         std::function<bool(const FileWatcher::Texts&)> apply) {
+    const auto report = [&state, what](bool rejected) {
+      state.telemetry.SetRejected(what, rejected);
+    };
+    watchers_.push_back(std::make_unique<FileWatcher>(
+        what, files, FileWatcher::Callbacks{std::move(apply), report}));
+  };
+  if (tls_) watch("certificates", tls_->files(), std::bind_front(&TlsCredentials::Renew, tls_));
+  if (const std::string& path = options.token_file; !path.empty()) {
+    watch("tokens", {{"--token-file", path}}, [&state, path](const FileWatcher::Texts& texts) {
+      return state.ReplaceTokens(ParseTokenFile(path, texts.front()));
+    });
+  }
 }
 
 Server::~Server() {
@@ -163,6 +201,7 @@ Server::~Server() {
   // Lease streams never end by themselves, so gRPC's own wait would always run to its deadline.
   service_->dispatcher().Drain(system_clock::now() +
                                std::chrono::duration_cast<std::chrono::milliseconds>(drain_));
+  listener_.reset();
   server_->Shutdown(system_clock::now() + std::chrono::milliseconds(100));
 }
 

@@ -12,7 +12,10 @@ class Server;
 
 namespace lossd {
 
+class FileWatcher;
+class Listener;
 class Service;
+class TlsCredentials;
 
 // Reads "auto", "cpu", "cuda" or "cuda:N".
 Device ParseDevice(const std::string& text);
@@ -31,12 +34,18 @@ class Server {
  private:
   class SocketLock;
 
+  // Has changes to the files of tokens and of TLS take effect.
+  void WatchFiles(const ServerOptions& options);
+
   std::string address_;
   std::chrono::duration<double> drain_;
   shard::Leader* group_;
   std::unique_ptr<SocketLock> lock_;
+  std::shared_ptr<TlsCredentials> tls_;  // null for plain text
   std::unique_ptr<Service> service_;
   std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<Listener> listener_;
+  std::vector<std::unique_ptr<FileWatcher>> watchers_;
 };
 
 }  // namespace lossd

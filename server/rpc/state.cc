@@ -18,28 +18,25 @@ namespace {
 // 300 tokens of a usual vocabulary.
 constexpr int64_t kExpressBytes = 512 << 20;
 
-int64_t MemoryOf(Device device) { return OpenBackend({device})->info().memory_bytes; }
-
-// GPU ranks each bring their own memory, while CPU ranks usually share one host's.
-int64_t GroupMemory(const ServerOptions& options) {
-  const bool apart = options.group != nullptr && !options.device.is_cpu();
-  return MemoryOf(options.device) * (apart ? options.group->size() : 1);
+int64_t MemoryOf(Device device, const Capacity& capacity) {
+  return device.is_cpu() ? capacity.host_bytes : OpenBackend({device})->info().memory_bytes;
 }
 
-int64_t WorkspaceFor(const ServerOptions& options) {
-  const int64_t half = MemoryOf(options.device) / 2;
+// GPU ranks each bring their own memory, while CPU ranks usually share one host's.
+int64_t GroupMemory(const ServerOptions& options, const Capacity& capacity) {
+  const bool apart = options.group != nullptr && !options.device.is_cpu();
+  return MemoryOf(options.device, capacity) * (apart ? options.group->size() : 1);
+}
+
+int64_t WorkspaceFor(const ServerOptions& options, const Capacity& capacity) {
+  const int64_t half = MemoryOf(options.device, capacity) / 2;
   return options.workspace_bytes.value_or(
       options.device.is_cpu() ? std::min(half, kDefaultWorkspace) : half);
 }
 
-std::vector<std::string> TokensOf(const ServerOptions& options) {
+std::vector<Token> TokensOf(const ServerOptions& options) {
   if (options.token_file.empty()) return {};
-  const std::string text = ReadFile("--token-file", options.token_file);
-  try {
-    return ParseTokens(text);
-  } catch (const Error& error) {
-    Refuse("--token-file: {}: {}", options.token_file, error.what());
-  }
+  return ParseTokenFile(options.token_file, ReadFile("--token-file", options.token_file));
 }
 
 }  // namespace
@@ -63,12 +60,13 @@ ServerState::ServerState(const ServerOptions& options, std::string folder)
       allocator(options.allocator),
       group(options.group),
       socket_folder(std::move(folder)),
+      capacity(MeasureCapacity()),
       access(TokensOf(options)),
-      admission(options.limits, GroupMemory(options)),
+      admission(options.limits, GroupMemory(options, capacity), capacity),
       named_heads(options.limits.heads),
-      cache(options.cache_bytes.value_or(GroupMemory(options) / 4)),
-      worker(device, WorkspaceFor(options), options.allocator),
-      express(device, std::min(WorkspaceFor(options), kExpressBytes), options.allocator),
+      cache(options.cache_bytes.value_or(GroupMemory(options, capacity) / 4)),
+      worker(device, WorkspaceFor(options, capacity), options.allocator),
+      express(device, std::min(WorkspaceFor(options, capacity), kExpressBytes), options.allocator),
       telemetry(options.telemetry, [this] { return Describe(kEveryone); }) {
   telemetry_ready_ = true;
   LoadHeads(options.heads);
@@ -113,6 +111,13 @@ void ServerState::Reclaim() {
   worker.NoteFreed();
 }
 
+bool ServerState::ReplaceTokens(const std::vector<Token>& tokens) {
+  const Access::Change change = access.Replace(tokens);
+  for (const Tenant tenant : change.gone) named_heads.DropAll(tenant);
+  Reclaim();
+  return change.any;
+}
+
 void ServerState::Observe(const std::string& run, const v1::Training& training,
                           const Origin& origin) {
   telemetry.Observe(run, training, origin);
@@ -135,7 +140,7 @@ v1::StatusResponse ServerState::Describe(Tenant tenant) {
   if (group != nullptr) group->Describe(status);
   if (tenant != kEveryone) status.clear_collectives();
   status.set_workspace_bytes(worker.engine().workspace_bytes());
-  status.set_memory_total_bytes(backend->info().memory_bytes);
+  status.set_memory_total_bytes(MemoryOf(device, capacity));
   if (tenant == kEveryone) {
     if (healthy) status.set_memory_used_bytes(backend->UsedBytes());
     status.set_kept_bytes(worker.engine().kept_bytes() + express.engine().kept_bytes());

@@ -27,6 +27,10 @@ class ServerState {
   // limit, and has the freed memory given back once the server is idle.
   void Reclaim();
 
+  // Puts new tokens in force, and drops the named heads of the tenants that are gone. Returns
+  // whether anything has changed.
+  bool ReplaceTokens(const std::vector<Token>& tokens);
+
   // Adds a step to a run's training metrics.
   void Observe(const std::string& run, const v1::Training& training, const Origin& origin);
   // What a tenant may see; with kEveryone, all.
@@ -36,7 +40,8 @@ class ServerState {
   Allocator* const allocator;
   shard::Leader* const group;  // null if the server is not sharded
   const std::string socket_folder;
-  const Access access;
+  const Capacity capacity;
+  Access access;
   Admission admission;
   NamedHeads named_heads;
   HeadCache cache;

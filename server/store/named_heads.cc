@@ -67,6 +67,11 @@ void NamedHeads::Drop(Tenant tenant, const std::string& name) {
   if (heads_.erase({tenant, name}) == 0) NoSuchHead(name);
 }
 
+void NamedHeads::DropAll(Tenant tenant) {
+  const MutexLock lock(mutex_);
+  std::erase_if(heads_, [&](const auto& entry) { return entry.first.first == tenant; });
+}
+
 std::vector<HeadPtr> NamedHeads::List(Tenant tenant) const {
   const MutexLock lock(mutex_);
   std::vector<HeadPtr> heads;

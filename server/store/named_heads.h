@@ -39,6 +39,7 @@ class NamedHeads {
   // These two throw kNotFound.
   HeadPtr Find(Tenant tenant, const std::string& name) const;
   void Drop(Tenant tenant, const std::string& name);
+  void DropAll(Tenant tenant);
   // With kEveryone, all tenants'.
   std::vector<HeadPtr> List(Tenant tenant) const;
 

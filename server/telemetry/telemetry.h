@@ -73,6 +73,10 @@ class Telemetry {
   // `rows` were scored in the step's Forward.
   void ObserveBackward(const std::string& run, int64_t rows, const v1::Report& report);
 
+  void CountRefusedConnection();
+  // Says whether the files of "tokens" or of "certificates" hold something that cannot be used.
+  void SetRejected(const std::string& files, bool rejected);
+
   // By name. With a tenant, leaves out the bad steps of the others.
   std::vector<v1::RunSummary> Runs(std::optional<int64_t> tenant);
 

@@ -23,11 +23,22 @@ void TrySize(const std::string& text) {
 }
 
 void TryTokens(const std::string& text) {
-  const std::vector<std::string> tokens = ParseTokens(text);
-  const Access access(tokens);
+  const std::vector<Token> tokens = ParseTokens(text);
+  Access access(tokens);
   Require(!access.open(), "a file of tokens leaves the server open");
-  for (int tenant = 0; tenant < std::ssize(tokens); ++tenant) {
-    Require(access.Identify("Bearer " + tokens[tenant]) == tenant, "a token is another tenant's");
+  std::vector<Tenant> tenants;
+  for (const Token& token : tokens) {
+    tenants.push_back(access.Identify("Bearer " + token.text).tenant);
+    for (size_t other = 0; other + 1 < tenants.size(); ++other) {
+      const bool shared =
+          !token.tenant_name.empty() && token.tenant_name == tokens[other].tenant_name;
+      Require((tenants[other] == tenants.back()) == shared, "a token is another tenant's");
+    }
+  }
+  Require(access.Replace({tokens.rbegin(), tokens.rend()}).gone.empty(), "a tenant is lost");
+  for (size_t i = 0; i < tokens.size(); ++i) {
+    Require(access.Identify("Bearer " + tokens[i].text).tenant == tenants[i],
+            "a tenant depends on the order of the lines");
   }
 }
 

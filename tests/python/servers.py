@@ -40,9 +40,9 @@ def run_lossd(*arguments, **options):
 
 
 class Server:
-    def __init__(self, *flags, device="cpu", listen="127.0.0.1:0"):
+    def __init__(self, *flags, device="cpu", listen="127.0.0.1:0", prefix=()):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115 - closed with the server
-        command = [PROGRAM, "serve", "--device", device, "--listen", listen, *flags]
+        command = [*prefix, PROGRAM, "serve", "--device", device, "--listen", listen, *flags]
         if not any(str(flag).startswith("--metrics-listen") for flag in flags):
             command.append("--metrics-listen=off")
         # Ranks that share the cores would spend them waiting for each other's threads.
