@@ -18,24 +18,15 @@ CommandQueue::~CommandQueue() {
   releaser_.join();
 }
 
-void CommandQueue::RunExclusively(const std::function<void()>& work) {
+void CommandQueue::RunExclusively(Turns::Kind kind, const std::function<void()>& work) {
   const auto check = [this] {
     if (const auto failure = group_.control.watchdog().failure()) {
       throw Error(Code::kUnavailable, *failure);
     }
   };
-  {
-    const MutexLock lock(mutex_);
-    const uint64_t ticket = tickets_++;
-    const auto is_next = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return served_ == ticket; };
-    // Polls for a failure, as the thread ahead may wait for a lost rank for ever.
-    while (!changed_.wait_for(mutex_, std::chrono::milliseconds(50), is_next)) check();
-  }
-  const absl::Cleanup serve_next = [this] {
-    const MutexLock lock(mutex_);
-    ++served_;
-    changed_.notify_all();
-  };
+  // It polls for a failure, as the thread ahead may wait for a lost rank for ever.
+  turns_.Begin(kind, check);
+  const absl::Cleanup end = [this] { turns_.End(); };
   check();
   work();
 }
@@ -50,7 +41,8 @@ void CommandQueue::SendToAll(control::Command command) {
 }
 
 void CommandQueue::ToAll(control::Command command, const std::function<void()>& part) {
-  RunExclusively([&] {
+  const bool pass = command.has_forward() || command.has_backward();
+  RunExclusively(pass ? Turns::Kind::kPass : Turns::Kind::kBrief, [&] {
     SendToAll(std::move(command));
     group_.votes.Together(part);
   });
@@ -58,7 +50,7 @@ void CommandQueue::ToAll(control::Command command, const std::function<void()>& 
 
 void CommandQueue::ToOne(int rank, const control::Command& command,
                          const std::function<void()>& part) {
-  RunExclusively([&] {
+  RunExclusively(Turns::Kind::kBrief, [&] {
     group_.control.SendCommand(rank, command);
     part();
   });
@@ -79,7 +71,7 @@ bool CommandQueue::WaitForReleases() {
 void CommandQueue::ReleaseWhenIdle() {
   while (WaitForReleases()) {
     try {
-      RunExclusively([this] { SendToAll({}); });
+      RunExclusively(Turns::Kind::kBrief, [this] { SendToAll({}); });
     } catch (const Error&) {
       return;  // The group is lost, and its memory with it.
     }

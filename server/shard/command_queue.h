@@ -5,12 +5,13 @@
 
 #include "base/mutex.h"
 #include "server/shard/group.h"
+#include "server/shard/turns.h"
 
 namespace lossd::shard {
 
 // All ranks must make their collectives in the same order. So the leader's threads use the group
-// one at a time, first come first served. Released ids ride on the next command, or a thread of
-// this class sends them by themselves. Owned by the Leader. Thread-safe.
+// one at a time, in the order that Turns gives. Released ids ride on the next command, or a thread
+// of this class sends them by themselves. Owned by the Leader. Thread-safe.
 class CommandQueue {
  public:
   // Names a matrix or a step on the other ranks, which free it once this is destroyed.
@@ -30,6 +31,7 @@ class CommandQueue {
   ~CommandQueue();
 
   Group& group() const { return group_; }
+  Turns& turns() { return turns_; }
 
   // Sends the command to all followers, and runs this rank's `part` of it inside Votes::Together.
   void ToAll(control::Command command, const std::function<void()>& part);
@@ -38,7 +40,7 @@ class CommandQueue {
   void ToOne(int rank, const control::Command& command, const std::function<void()>& part);
 
  private:
-  void RunExclusively(const std::function<void()>& work);
+  void RunExclusively(Turns::Kind kind, const std::function<void()>& work);
   void SendToAll(control::Command command);
   void Release(uint64_t id);
   // False once the queue is stopping.
@@ -46,11 +48,10 @@ class CommandQueue {
   void ReleaseWhenIdle();
 
   Group& group_;
+  Turns turns_;
   std::atomic<uint64_t> last_id_ = 0;
   Mutex mutex_;
   std::condition_variable_any changed_;
-  uint64_t tickets_ ABSL_GUARDED_BY(mutex_) = 0;
-  uint64_t served_ ABSL_GUARDED_BY(mutex_) = 0;
   std::vector<uint64_t> released_ ABSL_GUARDED_BY(mutex_);  // the ranks have not been told yet
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread releaser_;

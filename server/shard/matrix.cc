@@ -37,6 +37,7 @@ class SpreadMatrix : public Spread {
       commands_.ToOne(piece.rank, command, [&] {
         group_.communicator.Send(backend, piece.owner, piece.here, piece.rank);
         group_.communicator.Join(backend);
+        NoteRelayed(piece);
       });
     });
   }
@@ -49,6 +50,7 @@ class SpreadMatrix : public Spread {
         commands_.ToOne(piece.rank, command, [&] {
           group_.communicator.Receive(backend, piece.owner, piece.here, piece.rank);
           group_.communicator.Join(backend);
+          NoteRelayed(piece);
         });
       }
       backend.Copy(static_cast<char*>(to) + piece.skipped, piece.here.data(), piece.here.size());
@@ -88,6 +90,13 @@ class SpreadMatrix : public Spread {
     Buffer owner;
   };
 
+  // Within the piece's turn. A matrix is always stored or loaded whole, each byte once.
+  void NoteRelayed(const Piece& piece) {
+    relayed_ = (relayed_ + std::ssize(piece.here)) % (own_.bytes() - own_.held_bytes());
+    if (relayed_ == 0) return commands_.turns().ExpectNoMore(id());
+    commands_.turns().ExpectMore(id(), std::ssize(piece.here));
+  }
+
   void ForPieces(Backend& backend, int64_t offset, int64_t bytes,
                  const std::function<void(const Piece&)>& move) {
     const int64_t row_bytes = own_.cols() * SizeOf(own_.dtype);
@@ -117,6 +126,7 @@ class SpreadMatrix : public Spread {
   Group& group_;
   CommandQueue::Id id_;
   Tensor own_;
+  int64_t relayed_ = 0;  // of the other ranks' bytes, in the transfer that is under way
 };
 
 }  // namespace
