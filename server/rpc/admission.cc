@@ -95,6 +95,11 @@ Charge Admission::Pinned(Tenant tenant, const Head& head) {
   return charge;
 }
 
+int64_t Admission::RoomBesideLasting(Tenant tenant) {
+  const MutexLock lock(mutex_);
+  return limits_.tenant_bytes - *counts_[tenant].lasting_bytes;
+}
+
 Charge Admission::Call(Tenant tenant) {
   if (Charge charge = Take(tenant, &Counts::calls, 1, limits_.queue)) return charge;
   Fail(Code::kResourceExhausted, Reason::kOverloaded,

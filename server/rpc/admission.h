@@ -42,6 +42,8 @@ class Admission {
   Charge LastingBytes(Tenant tenant, int64_t bytes);
   // For a cached weight while it cannot be evicted. It counts once, however many steps read it.
   Charge Pinned(Tenant tenant, const Head& head);
+  // The most that the tenant's calls and steps can have together.
+  int64_t RoomBesideLasting(Tenant tenant);
   // One of the --max-queue calls, and one of the --max-leases clients.
   Charge Call(Tenant tenant);
   Charge Lease(Tenant tenant);

@@ -7,6 +7,7 @@
 #include "kernels/spread.h"
 #include "server/rpc/access.h"
 #include "server/rpc/activity.h"
+#include "server/rpc/deadlocks.h"
 #include "server/rpc/options.h"
 #include "server/rpc/worker.h"
 #include "server/store/leases.h"
@@ -46,6 +47,7 @@ class ServerState {
   NamedHeads named_heads;
   HeadCache cache;
   Leases leases;
+  Deadlocks deadlocks{admission, leases};
   Worker worker;
   Worker express;  // for small requests, so that they never wait behind a huge one
   Activity activity;

@@ -35,6 +35,7 @@ struct Lease {
   HeadCache& cache;
   IdMap<OpenStep> steps;
   IdMap<Sum> sums;
+  IdMap<const Head> pins;  // the cached weights of its open PutHead streams
   IdMap<const wire::Region> regions;
   IdMap<Transfer> transfers;
 };

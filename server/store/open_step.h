@@ -13,9 +13,10 @@ struct OpenStep {
   Request request;
   std::vector<HeadPtr> heads;  // pins the stored weights that it reads
   std::vector<Charge> charges;
-  std::string run;       // the label of its training metrics
-  bool repeat = false;   // it stays out of those: see Call.repeat
-  bool express = false;  // both passes run on the worker for small requests
+  int64_t charged_bytes = 0;  // without the heads
+  std::string run;            // the label of its training metrics
+  bool repeat = false;        // it stays out of those: see Call.repeat
+  bool express = false;       // both passes run on the worker for small requests
 
   std::optional<int64_t> rank;  // the trainer's
 

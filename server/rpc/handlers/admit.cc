@@ -22,14 +22,17 @@ HeadPtr FindStoredHead(ServerCall& call, const std::string& name, const v1::Tens
 
 // Charges for `bytes` of inputs, and for the cached weights that the step pins. Named heads were
 // charged for when they were put.
-void ChargeForStep(ServerCall& call, OpenStep& open, int64_t bytes) {
+void ChargeForStep(ServerCall& call, const Lease* lease, OpenStep& open, int64_t bytes) {
   Admission& admission = call.server.admission;
   std::set<HeadPtr> cached(open.heads.begin(), open.heads.end());
   std::erase_if(cached, [](const HeadPtr& head) { return head->weight.head != nullptr; });
   int64_t cached_bytes = 0;
   for (const HeadPtr& head : cached) cached_bytes += head->weight.bytes();
-  open.charges = {admission.Bytes(call.tenant, bytes, cached_bytes)};
-  for (const HeadPtr& head : cached) open.charges.push_back(admission.Pinned(call.tenant, *head));
+  open.charged_bytes = bytes;
+  call.server.deadlocks.Guard(lease, {bytes, cached}, [&] {
+    open.charges = {admission.Bytes(call.tenant, bytes, cached_bytes)};
+    for (const HeadPtr& head : cached) open.charges.push_back(admission.Pinned(call.tenant, *head));
+  });
 }
 
 }  // namespace
@@ -71,7 +74,7 @@ std::shared_ptr<OpenStep> AdmitStep(ServerCall& call, const v1::Call& message, c
   int64_t bytes = wire::DeclaredBytes(announced);
   for (const auto& [name, weight] : to_convert) bytes += request.inputs[name].bytes();
   call.server.admission.CheckInputs(request.inputs, HeadInputs(request.loss));
-  ChargeForStep(call, *open, bytes + LargeOutputBytes(request));
+  ChargeForStep(call, lease, *open, bytes + LargeOutputBytes(request));
   // A sharded server runs one step at a time, so a second worker would only wait.
   open->express = call.server.group == nullptr &&
                   IsSmall(request, call.server.express.engine().workspace_bytes());

@@ -43,14 +43,21 @@ class BackwardHandler {
     call_.record.loss = NameOf(open_->request.loss);
     call_.record.run = open_->run;
     Admission& admission = call_.server.admission;
+    Deadlocks& deadlocks = call_.server.deadlocks;
     try {
       const int64_t bytes = wire::DeclaredBytes(announced_);
       slot_ = admission.Call(call_.tenant);
       // Small upstream gradients are free, so that a tenant at its limit can finish its steps.
-      if (bytes > wire::kLanesFromBytes) upstream_charge_ = admission.Bytes(call_.tenant, bytes);
+      const int64_t charged = bytes > wire::kLanesFromBytes ? bytes : 0;
+      if (charged > 0) {
+        upstream_charge_ = deadlocks.Guard(lease_.get(), {charged},
+                                           [&] { return admission.Bytes(call_.tenant, charged); });
+      }
       if (begin_.has_accumulation()) {
-        sum_.emplace(begin_.accumulation(), *open_, lease_->sums,
-                     [&](int64_t size) { return admission.LastingBytes(call_.tenant, size); });
+        sum_.emplace(begin_.accumulation(), *open_, lease_->sums, [&](int64_t size) {
+          return deadlocks.Guard(lease_.get(), {charged + size},
+                                 [&] { return admission.LastingBytes(call_.tenant, size); });
+        });
       }
     } catch (const Error& error) {
       if (!error.overloaded()) lease_->steps.Take(begin_.step());

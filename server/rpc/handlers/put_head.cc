@@ -1,5 +1,7 @@
 // The PutHead call.
 
+#include <absl/cleanup/cleanup.h>
+
 #include "server/rpc/handlers/handlers.h"
 #include "server/rpc/tensor_transfer.h"
 
@@ -21,7 +23,9 @@ class PutHeadHandler {
     Charge slot = server_.admission.Call(call_.tenant);
     const HeadPtr head = begin_.has_name() ? PutNamed() : PutCached();
     slot = nullptr;
-    const Charge pin = begin_.has_name() ? nullptr : server_.admission.Pinned(call_.tenant, *head);
+    const Charge pin = begin_.has_name() ? nullptr : Pin(head);
+    const uint64_t pin_id = pin ? lease_->pins.Add(head) : 0;
+    const absl::Cleanup unpin = [&] { lease_->pins.Take(pin_id); };
     call_.MarkLongLived();
     v1::PutHeadResponse response;
     FillHead(*head, *response.mutable_head());
@@ -33,6 +37,11 @@ class PutHeadHandler {
   }
 
  private:
+  Charge Pin(const HeadPtr& head) {
+    return server_.deadlocks.Guard(lease_.get(), {.cached = {head}},
+                                   [&] { return server_.admission.Pinned(call_.tenant, *head); });
+  }
+
   HeadPtr PutCached() {
     if (begin_.has_bias() || begin_.has_logit_scale() || begin_.has_softcap()) {
       Refuse("name: got none, want one for a head with a bias, logit scale or softcap");
@@ -52,7 +61,8 @@ class PutHeadHandler {
 
     const auto progress = std::make_shared<std::atomic<int64_t>>();
     if (HeadPtr theirs = AwaitOtherUpload(progress)) return theirs;
-    const Charge charge = server_.admission.Bytes(call_.tenant, bytes);
+    const Charge charge = server_.deadlocks.Guard(
+        lease_.get(), {bytes}, [&] { return server_.admission.Bytes(call_.tenant, bytes); });
     cache.MakeRoom(bytes);
     Tensor weight = Receive(announced, progress).at("weight");
     const std::string id = CheckedId(weight);
@@ -88,7 +98,9 @@ class PutHeadHandler {
     CheckNamedHead(layout, named);
     server_.admission.CheckHead("weight", layout);
     server_.named_heads.CheckRoom(call_.tenant, begin_.name());
-    Charge charge = server_.admission.LastingBytes(call_.tenant, wire::DeclaredBytes(announced));
+    const int64_t bytes = wire::DeclaredBytes(announced);
+    Charge charge = server_.deadlocks.Guard(
+        lease_.get(), {bytes}, [&] { return server_.admission.LastingBytes(call_.tenant, bytes); });
 
     const TensorMap tensors = Receive(announced);
     if (begin_.has_id()) CheckedId(tensors.at("weight"));
