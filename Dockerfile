@@ -14,12 +14,15 @@ RUN python3 -m venv /venv \
  && tar -C /opt/lossd --no-overwrite-dir -xf /lossd.tar.xz \
  && /venv/bin/pip install --no-deps --target /nccl nvidia-nccl-cu13==2.28.9 \
  && cp --dereference /usr/local/cuda/lib64/libcublasLt.so.13 /nccl/nvidia/nccl/lib/libnccl.so.2 \
-      /opt/lossd/lib/
+      /opt/lossd/lib/ \
+ && rm /opt/lossd/lib/libibverbs.so.1
 
 FROM debian:12-slim
-# What scripts/bundle leaves to the host.
+# What scripts/bundle leaves to the host; and for NCCL over RDMA, libibverbs with providers of its
+# own version.
 RUN apt-get update \
  && apt-get install --yes --no-install-recommends ca-certificates libgomp1 libssl3 libstdc++6 zlib1g \
+      ibverbs-providers libibverbs1 \
  && rm -rf /var/lib/apt/lists/* \
  && useradd --uid 10001 --user-group --no-create-home --shell /usr/sbin/nologin lossd
 COPY --from=build /opt/lossd /opt/lossd

@@ -15,6 +15,7 @@
 #include "server/cli/commands.h"
 #include "server/cli/config.h"
 #include "server/cli/host.h"
+#include "server/rpc/self_test.h"
 #include "server/rpc/server.h"
 #include "server/store/checkpoint/spec.h"
 #include "server/telemetry/logging.h"
@@ -30,6 +31,7 @@ struct Flags {
   GroupFlags group;
   std::string config;
   std::string device = "auto";
+  bool no_cpu_fallback = false;
   std::string log_level = "info";
   std::string log_format = "text";
 };
@@ -61,6 +63,7 @@ void AddFlags(CLI::App& serve, Flags& flags) {
       ->capture_default_str();
   serve.add_option("--device", flags.device, "auto, cpu or cuda:N; a list shards the vocabulary")
       ->capture_default_str();
+  serve.add_flag("--no-cpu-fallback", flags.no_cpu_fallback, "auto fails without a working GPU");
   serve
       .add_option("--head", server.heads,
                   std::string("Load a named head: ") + checkpoint::kHeadSpecSyntax)
@@ -192,7 +195,9 @@ int Serve(Flags flags) {
   sigaddset(&signals, SIGTERM);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 
+  if (flags.device == "auto" && flags.no_cpu_fallback) flags.device = "cuda:0";
   const std::vector<Device> devices = ParseDevices(flags.device);
+  SelfTest(devices.front());  // Each rank is a process that comes by here.
   flags.server.device = devices.front();
   if (!Shards(flags.group, devices)) return ServeUntilSignal(flags.server, signals);
 

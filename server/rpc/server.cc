@@ -108,7 +108,8 @@ Device ParseDevice(const std::string& text) {
   if (text == "auto") {
     const std::string problem = CudaProblem();
     if (problem.empty()) return {0};
-    spdlog::info("using the CPU: {}", problem);
+    spdlog::warn("using the CPU: {}; --device cpu chooses that, and --no-cpu-fallback forbids it",
+                 problem);
     return {};
   }
   const auto index = text.starts_with("cuda:") ? WholeNumber(text.substr(5)) : std::nullopt;

@@ -5,13 +5,20 @@ add_custom_command(
   DEPENDS ranks.proto
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
 
+# gloo.cc says why this is a plugin.
 find_library(GLOO gloo REQUIRED)
+add_library(lossd_gloo MODULE gloo/plugin.cc)
+target_link_libraries(lossd_gloo PRIVATE ${GLOO})
+set_target_properties(lossd_gloo PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 list(FILTER sources EXCLUDE REGEX "nccl.cc$")
 add_library(lossd_shard STATIC ${sources} ${out}/ranks.pb.cc)
 set_source_files_properties(${out}/ranks.pb.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(lossd_shard SYSTEM PUBLIC ${out})
-target_link_libraries(lossd_shard PUBLIC lossd_wire PRIVATE ${GLOO} OpenSSL::Crypto spdlog::spdlog)
+target_link_libraries(lossd_shard PUBLIC lossd_wire PRIVATE OpenSSL::Crypto spdlog::spdlog)
+target_compile_definitions(lossd_shard PRIVATE LOSSD_TO_LIBRARIES="${to_libraries}")
+add_dependencies(lossd_shard lossd_gloo)
 
 # NCCL is loaded at run time, so only its header is needed: the system's, or the one in pip's package.
 if(TARGET lossd_cuda)

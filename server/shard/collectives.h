@@ -33,4 +33,10 @@ std::unique_ptr<Collectives> OpenNccl(const Options& options, void* stream,
 std::unique_ptr<Collectives> OpenGloo(const Options& options, const std::string& host,
                                       const Exchange& exchange);
 
+// What liblossd_gloo.so exports, as `lossd_gloo_plugin`.
+struct GlooPlugin {
+  // OpenGloo. The caller owns the result.
+  Collectives* (*open)(const Options&, const std::string& host, const Exchange&);
+};
+
 }  // namespace lossd::shard

@@ -3,34 +3,16 @@
 
 #include <dlfcn.h>
 #include <nccl.h>
-#include <spdlog/spdlog.h>
-
-#include <filesystem>
 
 #include "base/fail.h"
 #include "server/shard/collectives.h"
+#include "server/shard/nccl_library.h"
 
 namespace lossd::shard {
 namespace {
 
-constexpr int kOldestVersion = NCCL_VERSION(2, 27, 0);  // the first for CUDA 13
-
-void* LoadLibrary() {
-  namespace fs = std::filesystem;
-  const char* home = std::getenv("CUDA_HOME");
-  // The one that pip put beside this package, one on the loader's path, the toolkit's.
-  for (const fs::path& folder :
-       {fs::read_symlink("/proc/self/exe").parent_path() / "../nvidia/nccl/lib", fs::path(),
-        fs::path(home != nullptr ? home : "/usr/local/cuda") / "lib64"}) {
-    if (void* library = dlopen((folder / "libnccl.so.2").c_str(), RTLD_NOW)) return library;
-  }
-  Fail(Code::kFailedPrecondition,
-       "cannot load libnccl.so.2: install PyTorch for CUDA 13 beside lossd, or put NCCL's folder "
-       "in LD_LIBRARY_PATH");
-}
-
 void* NcclSymbol(const char* name) {
-  static void* const library = LoadLibrary();
+  static void* const library = LoadNccl(NcclCandidates());
   void* function = dlsym(library, name);
   if (function == nullptr) Fail(Code::kFailedPrecondition, "NCCL lacks {}", name);
   return function;
@@ -54,17 +36,11 @@ class Nccl : public Collectives {
   Nccl(const Options& options, cudaStream_t stream, const Exchange& exchange) : stream_(stream) {
     setenv("NCCL_RAS_ENABLE", "0", /*overwrite=*/0);  // It would listen on a fixed port.
     setenv("NCCL_COMM_BLOCKING", "1", /*overwrite=*/1);
-    int version = 0;
-    LOSSD_NCCL(ncclGetVersion, &version);
-    if (version < kOldestVersion) {
-      Fail(Code::kFailedPrecondition, "NCCL: got version {}, want {} or later", version,
-           kOldestVersion);
-    }
+    CaptureNcclLog(options.rank);
     ncclUniqueId id{};
     if (options.rank == 0) LOSSD_NCCL(ncclGetUniqueId, &id);
     exchange({id.internal, sizeof id.internal}).front().copy(id.internal, sizeof id.internal);
     LOSSD_NCCL(ncclCommInitRank, &comm_, options.size, id, options.rank);
-    if (options.rank == 0) spdlog::info("using NCCL {}", version);
   }
 
   void Broadcast(void* data, int64_t bytes) override {

@@ -7,6 +7,13 @@ target_compile_options(lossd_tests PRIVATE -O0)
 # Beside the CUDA backend, which it loads from there.
 set_target_properties(lossd_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
+foreach(version 22602 22700)
+  add_library(fake_nccl_${version} MODULE fake_nccl.cc)
+  target_compile_definitions(fake_nccl_${version} PRIVATE FAKE_VERSION=${version})
+  set_target_properties(fake_nccl_${version} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+  add_dependencies(lossd_tests fake_nccl_${version})
+endforeach()
+
 # Without gRPC, whose locks TSan cannot see in a library that was built without it.
 if(LOSSD_SANITIZE STREQUAL thread)
   add_executable(lossd_engine_tests engine_test.cc kernels_test.cc planner_test.cc threads_test.cc

@@ -1,6 +1,7 @@
 """The files of deploy/, each under its own tool. No container or cluster is started."""
 
 import contextlib
+import os
 import re
 import shutil
 import socket
@@ -13,7 +14,7 @@ import yaml
 import lossd
 from draws import plain_grpo
 from lossd._command import PROGRAM
-from servers import run_lossd, wait_until
+from servers import Server, run_lossd, wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
 DEPLOY = ROOT / "deploy"
@@ -85,6 +86,41 @@ def test_systemd_accepts_the_unit(tmp_path):
     (tmp_path / "lossd.service").write_text(unit.replace("/opt/lossd/bin/lossd", str(PROGRAM)))
     result = tool("systemd-analyze", "verify", tmp_path / "lossd.service")
     assert "lossd.service" not in result.stderr  # an unknown key is only a warning
+
+
+def unit_settings(key):
+    return re.findall(rf"^{key}=(.*)", (DEPLOY / "systemd/lossd.service").read_text(), re.MULTILINE)
+
+
+def test_the_unit_prepares_the_gpu_as_root_and_never_falls_back_to_the_cpu():
+    assert any(
+        re.match(r"-\+nvidia-modprobe .*--unified-memory", line)
+        for line in unit_settings("ExecStartPre")
+    )
+    _, *words, _ = unit_settings("ExecStart")[0].split()
+    result = run_lossd(
+        *words, "--listen=127.0.0.1:0", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    )
+    assert result.returncode == 1
+    assert "CUDA" in result.stderr or "GPU" in result.stderr
+    with Server(*words[1:]) as server:
+        assert " on cpu " in server.log()
+
+
+def test_the_units_socket_is_open_to_its_group_alone(tmp_path):
+    masked = ["sh", "-c", f'umask {unit_settings("UMask")[0]} && exec "$@"', "sh"]
+    with Server(listen=f"unix:{tmp_path}/socket", prefix=masked):
+        assert (tmp_path / "socket").stat().st_mode & 0o777 == 0o770
+
+
+def test_the_chart_runs_as_root_only_to_lock_memory(helm):
+    for values, user, added in (("", 10001, None), (",shards.lockMemory=true", 0, ["IPC_LOCK"])):
+        for hosts in stateful_sets(helm, f"auth.insecure=true,{GROUP}{values}"):
+            pod = hosts["template"]["spec"]
+            assert pod["securityContext"]["runAsUser"] == user
+            assert pod["securityContext"]["runAsNonRoot"] == (user != 0)
+            capabilities = pod["containers"][0]["securityContext"]["capabilities"]
+            assert (capabilities["drop"], capabilities.get("add")) == (["ALL"], added)
 
 
 @pytest.mark.parametrize(

@@ -88,6 +88,17 @@ def test_the_wheel_needs_only_the_hosts_basic_libraries(from_wheel):
         assert OF_THE_HOST.match(name) or Path(path).is_relative_to(from_wheel), name
 
 
+def test_the_wheels_libibverbs_is_loaded_only_for_cpu_ranks(from_wheel):
+    """In the program itself, it would take the host's RDMA providers away from NCCL."""
+    (package,) = from_wheel.glob("lib/*/site-packages/lossd")
+    assert "libibverbs" not in run("ldd", package / "lossd", *package.glob("_core*.so"))
+    flags = ["serve", "--device=cpu,cpu", "--listen=127.0.0.1:0", "--metrics-listen=off"]
+    with subprocess.Popen([package / "lossd", *flags], stderr=subprocess.PIPE, text=True) as group:
+        listens = any("listening on" in line for line in group.stderr)
+        group.terminate()
+    assert (listens, group.returncode) == (True, 0)
+
+
 @pytest.mark.parametrize("order", ["lossd, grpc", "grpc, lossd"])
 def test_the_wheel_works_beside_grpcio_and_protobuf(order, from_wheel, shared_server):
     program = f"""

@@ -19,6 +19,7 @@ shards:
   joinSeconds: 300
   rankTimeoutSeconds: 60
   sharedMemory: 1Gi  # /dev/shm, for NCCL
+  lockMemory: false  # for NCCL over RDMA: runs as root, with IPC_LOCK as the only capability
 
 # Of each pod. The GPUs are added to the limits.
 resources:

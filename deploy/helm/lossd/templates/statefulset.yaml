@@ -51,8 +51,9 @@ spec:
       # A Service named lossd would otherwise fill the pod with LOSSD_ variables.
       enableServiceLinks: false
       securityContext:
-        runAsNonRoot: true
-        runAsUser: 10001
+        {{- /* A pod has no setting for ulimit -l, and only root gets an added capability. */}}
+        runAsNonRoot: {{ not $shards.lockMemory }}
+        runAsUser: {{ ternary 0 10001 $shards.lockMemory }}
         runAsGroup: 10001
         fsGroup: 10001
         seccompProfile: {type: RuntimeDefault}
@@ -114,7 +115,7 @@ spec:
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
+            capabilities: {drop: [ALL]{{ if $shards.lockMemory }}, add: [IPC_LOCK]{{ end }}}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
             {{- if $sharded }}
