@@ -144,9 +144,6 @@ Server::Server(const ServerOptions& options)
   server_ = builder.BuildAndStart();
   if (!server_) Fail(Code::kInternal, "gRPC did not start; --log-level debug shows why");
   server_->GetHealthCheckService()->SetServingStatus(v1::Lossd::service_full_name(), true);
-  if (group_ != nullptr) {
-    group_->watchdog().SetListener([this] { server_->GetHealthCheckService()->Shutdown(); });
-  }
   WatchFiles(options);
 
   const Listener::Callbacks callbacks{
@@ -163,6 +160,10 @@ Server::Server(const ServerOptions& options)
     listener_ =
         std::make_unique<Listener>(host, std::stoi(address_.substr(host.size() + 1)), callbacks);
     address_ = fmt::format("{}:{}", host, listener_->port());
+  }
+  // After all that can fail, as only the destructor takes it back.
+  if (group_ != nullptr) {
+    group_->watchdog().SetListener([this] { server_->GetHealthCheckService()->Shutdown(); });
   }
 
   const v1::StatusResponse status = service_->state().Describe(kEveryone);

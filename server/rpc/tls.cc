@@ -114,9 +114,9 @@ grpc_ssl_certificate_config_reload_status TlsCredentials::Fetch(
   const MutexLock lock(tls.mutex_);
   if (std::exchange(tls.fetched_, true)) return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_UNCHANGED;
   const grpc_ssl_pem_key_cert_pair pair{tls.texts_[kKey].c_str(), tls.texts_[kChain].c_str()};
-  const std::string& roots = tls.texts_[kClientCa];
-  *config =
-      grpc_ssl_server_certificate_config_create(roots.empty() ? nullptr : roots.c_str(), &pair, 1);
+  // gRPC wants roots even if it asks clients for no certificate, and then never uses them.
+  const std::string& roots = tls.texts_[tls.files_[kClientCa].path.empty() ? kChain : kClientCa];
+  *config = grpc_ssl_server_certificate_config_create(roots.c_str(), &pair, 1);
   return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_NEW;
 }
 
