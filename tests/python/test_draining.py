@@ -11,7 +11,6 @@ import lossd
 import lossd.torch
 from cases import Run, flatten, relative_error
 from draws import plain_grpo
-from raw import CALL, Wire, fails
 from servers import Server, wait_until
 from summing import Trainer
 
@@ -118,6 +117,9 @@ def test_a_sum_outlasts_the_restart_of_the_only_server(replicas):
 
 
 def test_a_client_that_knows_nothing_of_drains_finishes_its_sum(replicas):
+    pytest.importorskip("grpc")  # A GPU host may lack it, and still runs the other tests.
+    from raw import CALL, Wire, fails
+
     def micro_batch(**accumulation):
         step = wire.stream("Forward", {"call": CALL})[0].result.step
         accumulation |= {"accumulator": 1, "input": "lin_weight"}

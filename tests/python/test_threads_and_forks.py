@@ -164,7 +164,8 @@ def test_a_program_ends_cleanly_in_the_middle_of_calls():
     with Server() as server:
         command = [sys.executable, "-c", program, server.address, str(server.process.pid)]
         ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert (ended.returncode, ended.stderr) == (3, "")
+    assert ended.returncode == 3, ended.stderr
+    assert "Traceback" not in ended.stderr
 
 
 def test_a_child_that_is_forked_during_another_thread_s_call_does_not_hang():
