@@ -100,6 +100,8 @@ void AddFlags(CLI::App& serve, Flags& flags) {
   AddSize(serve, "--max-request-size", limits.request_bytes,
           "A request's tensors [half the memory]");
   AddSize(serve, "--max-tenant-size", limits.tenant_bytes, "All of a tenant's [3/4 of the memory]");
+  AddSize(serve, "--max-shared-size", limits.shared_bytes,
+          "A tenant's shared memory [as much again]");
   AddNumber(serve, "--max-heads", limits.heads, "A tenant's named heads");
   AddNumber(serve, "--max-leases", limits.leases, "A tenant's connected clients");
   AddNumber(serve, "--max-steps", limits.steps, "A client's steps that wait for Backward");

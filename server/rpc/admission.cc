@@ -26,6 +26,8 @@ Admission::Admission(Limits limits, int64_t device_bytes, const Capacity& capaci
   }
   if (limits_.request_bytes == 0) limits_.request_bytes = device_bytes / 2;
   if (limits_.tenant_bytes == 0) limits_.tenant_bytes = device_bytes / 4 * 3;
+  if (limits_.shared_bytes == 0)
+    limits_.shared_bytes = std::min(limits_.tenant_bytes, device_bytes / 2);
 }
 
 void Admission::CheckHead(const std::string& name, const Tensor& weight) const {
@@ -70,7 +72,7 @@ Charge Admission::Bytes(Tenant tenant, int64_t bytes, int64_t heads) {
   if (const MutexLock lock(mutex_);
       *counts_[tenant].lasting_bytes + bytes + heads > limits_.tenant_bytes) {
     Fail(Code::kResourceExhausted,
-         "--max-tenant-size: {} more, beside {} of named heads, sums and shared memory, is above "
+         "--max-tenant-size: {} more, beside {} of named heads and sums, is above "
          "this server's limit of {}",
          FormatSize(bytes + heads), FormatSize(*counts_[tenant].lasting_bytes),
          FormatSize(limits_.tenant_bytes));
@@ -84,6 +86,15 @@ Charge Admission::Bytes(Tenant tenant, int64_t bytes, int64_t heads) {
 Charge Admission::LastingBytes(Tenant tenant, int64_t bytes) {
   Charge all = Bytes(tenant, bytes);
   return Both(std::move(all), Take(tenant, &Counts::lasting_bytes, bytes, INT64_MAX));
+}
+
+Charge Admission::SharedBytes(Tenant tenant, int64_t bytes) {
+  AtMost("--max-request-size", limits_.request_bytes, "the region", "bytes", bytes);
+  if (Charge charge = Take(tenant, &Counts::shared_bytes, bytes, limits_.shared_bytes))
+    return charge;
+  Fail(Code::kResourceExhausted,
+       "--max-shared-size: with {} more, your shared memory would pass this server's limit of {}",
+       FormatSize(bytes), FormatSize(limits_.shared_bytes));
 }
 
 Charge Admission::Pinned(Tenant tenant, const Head& head) {

@@ -16,6 +16,7 @@ struct Limits {
   int64_t vocab = int64_t{1} << 22;
   int64_t request_bytes = 0;  // 0: half the device's memory
   int64_t tenant_bytes = 0;   // 0: three quarters of it
+  int64_t shared_bytes = 0;   // of a tenant's regions. 0: tenant_bytes, but at most half the device
   int64_t heads = 64;         // named ones, of a tenant
   int64_t leases = 1024;      // of a tenant
   int64_t steps = 1024;       // open ones, of a lease
@@ -38,8 +39,11 @@ class Admission {
   // For memory that is freed when its call or step ends, so that a refused call may wait for room.
   // `heads` are the bytes of the cached weights that the request needs at the same time.
   Charge Bytes(Tenant tenant, int64_t bytes, int64_t heads = 0);
-  // For a named head, a region or a sum. These stay, so no call waits for their room.
+  // For a named head or a sum. These stay, so no call waits for their room.
   Charge LastingBytes(Tenant tenant, int64_t bytes);
+  // For a region. Its tensors count already, so it has a limit of its own: the transport must not
+  // decide whether a request fits.
+  Charge SharedBytes(Tenant tenant, int64_t bytes);
   // For a cached weight while it cannot be evicted. It counts once, however many steps read it.
   Charge Pinned(Tenant tenant, const Head& head);
   // The most that the tenant's calls and steps can have together.
@@ -57,6 +61,7 @@ class Admission {
   struct Counts {
     Count bytes = std::make_shared<std::atomic<int64_t>>();
     Count lasting_bytes = std::make_shared<std::atomic<int64_t>>();  // part of `bytes`
+    Count shared_bytes = std::make_shared<std::atomic<int64_t>>();
     Count calls = std::make_shared<std::atomic<int64_t>>();
     Count leases = std::make_shared<std::atomic<int64_t>>();
     Count streams = std::make_shared<std::atomic<int64_t>>();

@@ -68,5 +68,11 @@ class Server:
         return self
 
     def __exit__(self, *exception):
-        self.stop()
+        # A step that the test has left open would hold the server for its whole drain.
+        self.process.terminate()
+        self.process.send_signal(signal.SIGCONT)
+        try:
+            self.process.wait(2)
+        except subprocess.TimeoutExpired:
+            self.stop(signal.SIGKILL)
         self._log.close()

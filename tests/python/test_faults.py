@@ -107,8 +107,8 @@ def test_sigterm_turns_health_off_before_the_last_call_ends():
         assert next(states) == Health.NOT_SERVING
         finish()
         assert next(replies).result.outputs
+        wire.close()  # The drain would wait for the step.
         assert server.process.wait(60) == 0
-        wire.close()
 
 
 @pytest.mark.skipif(not FAULTY.exists(), reason="needs `make build`")

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -174,6 +175,37 @@ def test_shared_memory_is_reused_and_grows(own_client, device):
         sizes.append(own_client.status()["shared_bytes"])
     assert sizes[1] >= 6 * 1100 * 384 * 4
     assert sizes[2] == sizes[3] == sizes[4] <= sizes[1]
+
+
+def test_regions_take_nothing_from_a_tenant_s_limit(device):
+    """The hidden states fill most of it, and another client has as large a region, idle."""
+    case = plain_logprobs(0, Sizes(1, 1400, 1024, 3)).to(device, torch.float32)
+    with Server("--max-tenant-size=8M", device=device) as server:
+        clients = []
+        for _ in range(2):
+            clients.append(lossd.connect(server.address))
+            case.check()
+        assert 1400 * 4096 < clients[0].status()["shared_bytes"] <= 8 << 20
+        clients[1].put_head("large", case.inputs["hidden"][0])
+        for client in clients:
+            client.close()
+
+
+@pytest.mark.parametrize("limit", ["--max-shared-size", "ulimit -f"])
+def test_a_region_that_cannot_be_made_fails_only_a_forced_transport(limit):
+    case = plain_logprobs(0, WIDE)
+    with Server(*([f"{limit}=4M"] if limit.startswith("--") else [])) as server:
+        if limit == "ulimit -f":
+            resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (4 << 20, 4 << 20))
+        with lossd.connect(server.address) as client:
+            assert client.transport == "shm"
+            case.check()
+            plain_logprobs(0, Sizes(1, 2, 1024, 1500)).check()
+        with (
+            lossd.connect(server.address, transport="shm"),
+            pytest.raises(lossd.Error, match=limit),
+        ):
+            case.run()
 
 
 def test_a_unix_socket_passes_shared_memory_through_its_folder(tmp_path_factory):

@@ -19,9 +19,7 @@ class ShareHandler {
     // Before any refusal: clients probe with this call, and a failed probe is no failed request.
     call_.MarkLongLived();
     const std::shared_ptr<Lease> lease = ReadRequest();
-    const Charge charge = call_.server.deadlocks.Guard(lease.get(), {request_.bytes()}, [&] {
-      return call_.server.admission.LastingBytes(call_.tenant, request_.bytes());
-    });
+    const Charge charge = call_.server.admission.SharedBytes(call_.tenant, request_.bytes());
     const std::shared_ptr<wire::Region> region = MakeRegion();
     response_.set_region(region->id = lease->regions.Add(region));
     const absl::Cleanup unregister = [&] { lease->regions.Take(region->id); };
