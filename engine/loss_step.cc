@@ -9,7 +9,8 @@ namespace lossd {
 namespace {
 
 bool IsPartOf(const Model& model, const std::string& name) {
-  return !name.empty() && (name == model.hidden || name == model.weight || name == model.bias);
+  return !name.empty() && (name == model.hidden || name == model.weight || name == model.bias ||
+                           name == model.adapter);
 }
 
 }  // namespace

@@ -26,7 +26,9 @@ class Builder {
   Builder& Models(const ModelInputs& trained, const std::optional<ModelInputs>& other = {}) {
     const Roles roles = RolesOf(request_.loss);
     Add(roles.model, trained);
-    if (other) Add(roles.other, {other->hidden, other->weight, other->bias, false, false});
+    if (other)
+      Add(roles.other,
+          {other->hidden, other->weight, other->bias, false, false, other->adapter, false});
     return *this;
   }
 
@@ -39,7 +41,8 @@ class Builder {
     }
     Input(names.hidden, model.hidden, model.hidden_gradient)
         .Input(names.weight, model.weight, model.head_gradient)
-        .Input(names.bias, model.bias, model.head_gradient);
+        .Input(names.bias, model.bias, model.head_gradient)
+        .Input(names.adapter(), model.adapter, model.adapter_gradient);
     if (model.head_gradient && model.weight.dtype != model.hidden.dtype) {
       request_.gradients[names.weight] = DType::kF32;
     }

@@ -119,7 +119,16 @@ Model Inputs::ReadHead(const ModelRoles& names, const Tensor& hidden) {
         names.weight, Describe(weight.shape));
   }
   RequireMatrix(names.weight, 2);
-  Get(names.weight, {{weight.shape[0], hidden.cols()}});
+  const bool adapted = Has(names.adapter());
+  const int64_t rank = adapted ? RequireMatrix(names.adapter(), 2).cols() : 0;
+  if (adapted) {
+    Get(names.adapter(), {{weight.shape[0], std::max<int64_t>(rank, 1)}});
+    if (hidden.cols() != weight.cols() + rank) {
+      Refuse("{}.shape[-1]: got {}, want {}, the columns of {} and of {}", names.hidden,
+             hidden.cols(), weight.cols() + rank, names.weight, names.adapter());
+    }
+  }
+  Get(names.weight, {{weight.shape[0], hidden.cols() - rank}});
   const bool biased = Has(names.bias);
   if (biased && weight.head && weight.head->bias) {
     Refuse("{}: got a tensor, want none, as head '{}' has its own", names.bias, weight.head->name);
@@ -128,9 +137,13 @@ Model Inputs::ReadHead(const ModelRoles& names, const Tensor& hidden) {
     Get(names.bias, {{weight.shape[0]}});
     RequireMatrix(names.bias, 1);
   }
-  return {names.hidden, names.weight, biased ? names.bias : "", weight.shape[0],
+  return {names.hidden,
+          names.weight,
+          biased ? names.bias : "",
+          weight.shape[0],
           TransformOf(options_, roles_.temperature_option, names,
-                      weight.head ? *weight.head : NamedHead())};
+                      weight.head ? *weight.head : NamedHead()),
+          adapted ? names.adapter() : ""};
 }
 
 void Inputs::ReadModel(Task& task, int rank) {
@@ -196,7 +209,8 @@ void Inputs::Skip(const std::vector<std::string>& names, const std::string& reas
 }
 
 void Inputs::SkipOther(const std::string& reason) {
-  Skip({roles_.other.hidden, roles_.other.weight, roles_.other.bias}, reason);
+  Skip({roles_.other.hidden, roles_.other.weight, roles_.other.bias, roles_.other.adapter()},
+       reason);
 }
 
 void Inputs::SkipOption(const std::string& name, const std::string& reason) {

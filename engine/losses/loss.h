@@ -27,6 +27,7 @@ struct Model {
   std::string bias = {};  // empty if there is none
   int64_t vocab = 0;
   Transform transform = {};
+  std::string adapter = {};  // empty if there is none
 
   // The input that goes with packed hidden states when Task::logit_sums is set.
   std::string sums() const { return hidden + "_sums"; }

@@ -15,6 +15,9 @@ struct ModelRoles {
   std::string bias = {};
   std::string scale_option = {};
   std::string softcap_option = {};
+
+  // Every head may come with an adapter: see LogitOptions::adapter.
+  std::string adapter() const { return weight.empty() ? "" : weight + "_adapter"; }
 };
 
 struct Roles {

@@ -38,6 +38,7 @@ std::optional<SamplingReport::Obstacle> ObstacleTo(const Task& task,
   if (task.smooths) return SamplingReport::LABEL_SMOOTHING;
   if (task.sets.any()) return SamplingReport::TOKEN_SETS;
   if (!task.temperatures.empty()) return SamplingReport::TEMPERATURES;
+  if (!task.model.adapter.empty()) return SamplingReport::ADAPTER;
   if (execution.plan() != v1::Execution::AUTO && execution.plan() != v1::Execution::SAMPLED) {
     return SamplingReport::FORCED_PLAN;
   }

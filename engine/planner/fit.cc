@@ -206,7 +206,7 @@ std::optional<Tiling> FitKeepPart(const Problem& p, int64_t workspace, bool forc
 
 std::optional<Tiling> FitFrozenHead(const Problem& p, int64_t workspace, bool forced,
                                     const Execution& limits) {
-  if (p.weight_gradient || p.bias_gradient || p.costs.rewrites) return {};
+  if (p.weight_gradient || p.small_gradients || p.costs.rewrites) return {};
   // A chunk is gone before the hidden gradient exists, so it may use its room.
   const int64_t room = workspace + p.gradient_bytes;
   const int64_t per_row = KeptPerRow(p) + p.costs.score_per_row;

@@ -38,7 +38,7 @@ struct Problem {
 
   bool hidden_gradient = false;
   bool weight_gradient = false;
-  bool bias_gradient = false;
+  bool small_gradients = false;  // of the bias or the adapter
   // The gradients' room, which a plan may borrow while they do not exist: all that is free in
   // Forward, and that of the hidden and the weight gradient.
   int64_t gradient_bytes = 0;
@@ -60,7 +60,7 @@ struct Problem {
   bool streamed = false;
   bool sharded = false;
 
-  bool any_gradient() const { return hidden_gradient || weight_gradient || bias_gradient; }
+  bool any_gradient() const { return hidden_gradient || weight_gradient || small_gradients; }
 };
 
 }  // namespace lossd

@@ -19,7 +19,7 @@ std::optional<Sweep> Fit(const Problem& p, int64_t rows, int64_t cols, int64_t w
                          bool has_sums) {
   const int64_t tile = TileBytes(p, rows, cols);
   const int64_t block = p.hidden_gradient ? rows * SumsPerRow(p) : 0;
-  const bool for_head = p.weight_gradient || p.bias_gradient;
+  const bool for_head = p.weight_gradient || p.small_gradients;
   // With one slice, or no head to train, a block of rows is finished before the next begins.
   if (!has_sums && (!p.hidden_gradient || !for_head || cols >= p.vocab)) {
     if (tile + block > workspace) return {};
@@ -42,7 +42,7 @@ std::optional<Sweep> Fit(const Problem& p, int64_t rows, int64_t cols, int64_t w
 double TimeOf(const Problem& p, const Sweep& sweep) {
   const double rows = sweep.rows;
   const double cols = sweep.cols;
-  const bool for_head = p.weight_gradient || p.bias_gradient;
+  const bool for_head = p.weight_gradient || p.small_gradients;
   // The share of the rows that take a second sweep, and how often the logits are formed in all.
   const double again = p.hidden_gradient ? 1 - 1.0 * sweep.summed_rows / p.rows : 0;
   const double fills = (for_head || sweep.summed_rows > 0 ? 1 : 0) + again;

@@ -37,7 +37,7 @@ class FrozenHeadPlan : public Plan {
       const Matrix kept = room.Rows(0, std::min(most, tiling_.held_rows - begin));
       scores.Append(pass.scorer.Score({begin, begin + kept.rows}, kept, tiling_.score_rows));
       MultiplyByWeight(model, kept,
-                       sums_.emplace_back(pass.backend, DType::kF32, kept.rows, model.weight.cols));
+                       sums_.emplace_back(pass.backend, DType::kF32, kept.rows, model.width()));
     }
     room = {};
     if (tiling_.held_rows < pass.rows()) {

@@ -45,24 +45,29 @@ Sinks GradientBuffers::Hidden() {
 
 Matrix GradientBuffers::Weight() { return Output(task_.model.weight); }
 
-Matrix GradientBuffers::Bias() {
+SmallSinks GradientBuffers::Small() {
   if (Output(task_.model.bias) && !bias_sums_) {
     bias_sums_ = Scratch(model_.backend, DType::kF32, 1, model_.weight.rows);
   }
-  return bias_sums_;
+  if (const Matrix adapter = Output(task_.model.adapter); adapter && !adapter_sums_) {
+    adapter_sums_ = Scratch(model_.backend, DType::kF32, model_.weight.rows, adapter.cols);
+  }
+  return {bias_sums_, adapter_sums_};
 }
 
 Sinks GradientBuffers::Open() {
   Sinks sinks = Hidden();
   sinks.weight = Weight();
-  sinks.bias = Bias();
+  sinks.small = Small();
   return sinks;
 }
 
-void GradientBuffers::TakeSums(Scratch hidden, const Matrix& weight, Scratch bias, Tensor scale) {
+void GradientBuffers::TakeSums(Scratch hidden, const Matrix& weight, Scratch bias, Scratch adapter,
+                               Tensor scale) {
   if (weight) CopyRows(model_.backend, Weight(), weight, static_cast<const float*>(scale.data));
   hidden_sums_ = std::move(hidden);
   bias_sums_ = std::move(bias);
+  adapter_sums_ = std::move(adapter);
   scale_ = std::move(scale);
 }
 
@@ -80,6 +85,12 @@ EngineGradients GradientBuffers::Finish() {
     const Matrix bias = Output(task_.model.bias);
     if (model_.communicator != nullptr) bias_sums_ = WholeRow(model_, bias_sums_, bias.cols);
     CopyRows(model_.backend, bias, bias_sums_, scale);
+  }
+  if (adapter_sums_) {
+    const Matrix adapter = Output(task_.model.adapter);
+    if (model_.communicator != nullptr)
+      adapter_sums_ = AllTokens(model_, adapter_sums_, adapter.rows);
+    CopyRows(model_.backend, adapter, adapter_sums_, scale);
   }
   return std::move(result_);
 }

@@ -23,7 +23,7 @@ class GradientBuffers {
   // fields of the hidden gradient.
   Sinks Hidden();
   Matrix Weight();
-  Matrix Bias();
+  SmallSinks Small();
   Sinks Open();
 
   // Whether the hidden gradient has been allocated.
@@ -32,7 +32,7 @@ class GradientBuffers {
   // Instead of the above, for a plan that has the unscaled fp32 sums already: `hidden` by task row
   // and added up over ranks, the others for this rank's slice. `scale` is one fp32 number on the
   // device.
-  void TakeSums(Scratch hidden, const Matrix& weight, Scratch bias, Tensor scale);
+  void TakeSums(Scratch hidden, const Matrix& weight, Scratch bias, Scratch adapter, Tensor scale);
 
   // Later work sees the hidden gradient added up over ranks.
   void JoinRanks();
@@ -51,7 +51,8 @@ class GradientBuffers {
   EngineGradients result_;
   Scratch hidden_sums_;
   Scratch bias_sums_;
-  Tensor scale_;                       // of both, or without data for 1
+  Scratch adapter_sums_;
+  Tensor scale_;                       // of these three, or without data for 1
   std::optional<RankSum> over_ranks_;  // of `hidden_sums_`
 };
 

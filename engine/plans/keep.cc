@@ -18,7 +18,7 @@ class KeepPlan : public Plan {
     kept_ = Scratch(pass.backend, weight.dtype, rows, weight.rows);
     Pending scores = pass.scorer.Score({0, rows}, kept_, tiling_.score_rows);
     if (tiling_.early_rows > 0) {
-      early_ = Scratch(pass.backend, DType::kF32, tiling_.early_rows, weight.cols);
+      early_ = Scratch(pass.backend, DType::kF32, tiling_.early_rows, pass.model().width());
     }
     pass.EnqueueOutputs(std::move(scores), EarlyGemm(pass, {0, tiling_.early_split}));
     return {.plan = v1::Execution::KEEP,

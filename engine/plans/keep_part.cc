@@ -28,7 +28,7 @@ class KeepPartPlan : public Plan {
     second_ = take(tiling_.first_cols, tiling_.second_cols);
     Pending scores = pass.scorer.Score({0, rows}, kept(), tiling_.score_rows);
     if (pass.Wants(pass.task.model.hidden))
-      sums_ = Scratch(pass.backend, DType::kF32, rows, weight.cols);
+      sums_ = Scratch(pass.backend, DType::kF32, rows, pass.model().width());
     pass.EnqueueOutputs(std::move(scores), EarlyGemm(pass, {0, tiling_.early_split}));
     return {.plan = v1::Execution::KEEP_PART,
             .rows = rows,
@@ -93,7 +93,7 @@ class KeepPartPlan : public Plan {
     if (gemms.redone_rows() > 0) {  // Recomputing them needs the room of the sums.
       sums_ = {};
       gemms.factors();
-      if (wanted) sums_ = Scratch(pass.backend, DType::kF32, rows, pass.model().weight.cols);
+      if (wanted) sums_ = Scratch(pass.backend, DType::kF32, rows, pass.model().width());
     }
     if (!wanted) return;
     static_cast<Matrix&>(sums_) = sums_.Rows(gemms.begin(), rows);
@@ -104,18 +104,18 @@ class KeepPartPlan : public Plan {
 
   // Writes the kept columns' rows of the head's gradients, and frees both parts.
   void WriteHead(BackwardPass& pass, KeptGemms& gemms) {
-    const Matrix bias = pass.gradients.Bias();
+    const SmallSinks small = pass.gradients.Small();
     const int64_t split = first_.cols;
     if (first_) {
       const Tensor& layout = pass.wanted.at(pass.task.model.weight);
       const Scratch slice(pass.backend, layout.dtype, split, layout.cols());
-      gemms.HeadGradients(0, slice, bias.Cols(0, split), false);
+      gemms.HeadGradients(0, slice, small.Cols(0, split), false);
       first_ = {};
       CopyRows(pass.backend, pass.gradients.Weight().Rows(0, split), slice);
     }
     if (second_)
       gemms.HeadGradients(split, pass.gradients.Weight().Rows(split, second_.cols),
-                          bias.Cols(split, second_.cols), false);
+                          small.Cols(split, second_.cols), false);
     second_ = {};
   }
 

@@ -90,7 +90,7 @@ void KeptGemms::HiddenSums(int64_t first, const Matrix& sums) {
   MultiplyByWeight(model_, m_.Rows(first, sums.rows), sums);
 }
 
-void KeptGemms::PrepareHeadGradients(bool for_weight) {
+void KeptGemms::PrepareHeadGradients(bool for_weight, bool for_adapter) {
   Backend& backend = model_.backend;
   const int64_t rows = selection_.size();
   // The common part of the rows' factors stays out, in fp32, so that equal ones cost no rounding.
@@ -110,23 +110,34 @@ void KeptGemms::PrepareHeadGradients(bool for_weight) {
     scales_ = {};
   }
   hidden_.emplace(model_.Rows(selection_.rows));
-  if (!for_weight || scales_.data() == nullptr) return;
-  scaled_hidden_ = Scratch(backend, m_.first.dtype, rows, model_.weight.cols);
-  Term term = hidden_->From(0);
-  term.scales = scales_.data();
-  backend.Run(CombineRows{rows, scaled_hidden_, nullptr, term});
+  const auto scaled = [&](int64_t first_col, int64_t cols) {
+    Scratch out(backend, m_.first.dtype, rows, cols);
+    Term term = hidden_->From(0);
+    term.source = term.source.Cols(first_col, cols);
+    term.scales = scales_.data();
+    backend.Run(CombineRows{rows, out, nullptr, term});
+    return out;
+  };
+  const int64_t cols = model_.weight.cols;
+  if (for_weight && scales_.data() != nullptr) scaled_hidden_ = scaled(0, cols);
+  if (for_adapter) scaled_adapter_hidden_ = scaled(cols, model_.width() - cols);
 }
 
-void KeptGemms::HeadGradients(int64_t first_col, const Matrix& weight, const Matrix& bias,
+void KeptGemms::HeadGradients(int64_t first_col, const Matrix& weight, const SmallSinks& small,
                               bool accumulate) {
-  if (!weight && !bias) return;
-  if (!hidden_) PrepareHeadGradients(static_cast<bool>(weight));
+  if (!weight && !small) return;
+  const auto& [bias, adapter] = small;
+  if (!hidden_) PrepareHeadGradients(static_cast<bool>(weight), static_cast<bool>(adapter));
   const Matrix& m = first_col == 0 ? m_.first : m_.second;
+  if (adapter) {
+    model_.backend.RunGemm({m, true, scaled_adapter_hidden_, false, adapter, unit_, accumulate});
+  }
   const RowSum sum{m, m.rows, bias, scales_.data(), unit_, accumulate};
   if (weight) {
     const Matrix x = scaled_hidden_ ? Matrix(scaled_hidden_) : hidden_->Block(0, m.rows);
     if (bias && !model_.splits()) {
-      return model_.backend.RunGemmAndSum({m, true, x, false, weight, unit_, accumulate}, sum);
+      return model_.backend.RunGemmAndSum(
+          {m, true, model_.ForWeight(x), false, weight, unit_, accumulate}, sum);
     }
     model_.WeightGemm(m, x, static_cast<bool>(scaled_hidden_), weight, unit_, accumulate);
   }
@@ -144,8 +155,7 @@ int64_t MultiplyKept(Scorer& scorer, Selection selection, RowRange range, const 
   if (gemms.redone_rows() > 0) gemms.factors();  // which needs the room of the sums
   if (sinks.hidden) {
     const auto multiply = [&](int64_t first) {
-      Scratch sums(model.backend, DType::kF32, std::min(block_rows, rows - first),
-                   model.weight.cols);
+      Scratch sums(model.backend, DType::kF32, std::min(block_rows, rows - first), model.width());
       gemms.HiddenSums(first, sums);
       return sums;
     };
@@ -158,7 +168,7 @@ int64_t MultiplyKept(Scorer& scorer, Selection selection, RowRange range, const 
       writer.Write(first, sums ? std::exchange(sums, {}) : multiply(first));
     }
   }
-  gemms.HeadGradients(0, sinks.weight, sinks.bias, sinks.accumulate);
+  gemms.HeadGradients(0, sinks.weight, sinks.small, sinks.accumulate);
   return gemms.redone_rows();
 }
 

@@ -31,12 +31,12 @@ class KeptGemms {
   void HiddenSums(int64_t first, const Matrix& sums);
   const Factors& factors();
 
-  // Each of `weight` and `bias` is absent, or has the columns of the part that begins at
-  // `first_col`.
-  void HeadGradients(int64_t first_col, const Matrix& weight, const Matrix& bias, bool accumulate);
+  // Each sink is absent, or has the columns of the part that begins at `first_col`.
+  void HeadGradients(int64_t first_col, const Matrix& weight, const SmallSinks& small,
+                     bool accumulate);
 
  private:
-  void PrepareHeadGradients(bool for_weight);
+  void PrepareHeadGradients(bool for_weight, bool for_adapter);
 
   Scorer& scorer_;
   const BoundModel& model_;
@@ -53,7 +53,8 @@ class KeptGemms {
   float unit_ = 0;
   DeviceArray<float> scales_;  // null if all are 1
   std::optional<RowView> hidden_;
-  Scratch scaled_hidden_;
+  Scratch scaled_hidden_;  // the weight's columns, unless all scales are 1
+  Scratch scaled_adapter_hidden_;
 };
 
 // Both GEMMs for a kept matrix that has all columns. The arguments are as above, and the hidden

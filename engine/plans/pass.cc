@@ -45,14 +45,14 @@ Problem Pass::ProblemOf(int64_t rows) const {
   const bool bets = !task.averaged_output.empty() &&
                     (workspace.MayBet() || execution.plan() == v1::Execution::ROW_CHUNKS);
   return {.rows = rows,
-          .width = weight.cols,
+          .width = model().width(),
           .vocab = weight.rows,
           .element_bytes = SizeOf(weight.dtype),
           .costs = scorer.costs(),
           .device = backend.profile(),
           .hidden_gradient = Wants(task.model.hidden),
           .weight_gradient = Wants(task.model.weight),
-          .bias_gradient = Wants(task.model.bias),
+          .small_gradients = Wants(task.model.bias) || Wants(task.model.adapter),
           .gradient_bytes = gradient_bytes - reserve.borrowed,
           .hidden_gradient_bytes = AddsHiddenRows(task, model()) ? 0 : of_hidden.held_bytes(),
           .weight_gradient_bytes = of_weight.held_bytes(),

@@ -22,4 +22,12 @@ Scratch WholeRow(const BoundModel& model, const Matrix& part, int64_t vocab) {
   return whole;
 }
 
+Scratch AllTokens(const BoundModel& model, const Matrix& part, int64_t vocab) {
+  Scratch whole(model.backend, DType::kF32, vocab, part.cols);
+  Clear(model.backend, whole);
+  CopyRows(model.backend, whole.Rows(model.options.first_token, part.rows), part);
+  RankSum(model.communicator, model.backend, whole).Finish();
+  return whole;
+}
+
 }  // namespace lossd

@@ -28,5 +28,7 @@ class RankSum {
 
 // On the first rank, all ranks' `part` side by side: [1, vocab] fp32.
 Scratch WholeRow(const BoundModel& model, const Matrix& part, int64_t vocab);
+// Likewise for a part with a row for each of its tokens: [vocab, part.cols] fp32.
+Scratch AllTokens(const BoundModel& model, const Matrix& part, int64_t vocab);
 
 }  // namespace lossd

@@ -28,9 +28,10 @@ class RowChunkPlan : public Plan {
     const auto take = [&](const std::string& input, int64_t rows, int64_t cols) {
       return pass.Wants(input) ? Scratch(pass.backend, DType::kF32, rows, cols) : Scratch();
     };
-    hidden_ = take(names.hidden, pass.rows(), weight.cols);
+    hidden_ = take(names.hidden, pass.rows(), pass.model().width());
     weight_ = take(names.weight, weight.rows, weight.cols);
     bias_ = take(names.bias, 1, weight.rows);
+    adapter_ = take(names.adapter, weight.rows, pass.model().options.adapter.cols);
     const int64_t chunks = SumChunks(pass);
     InspectRows(pass.formula.loss(), *pass.formula.scores());
     pass.EnqueueOutputs({});
@@ -49,7 +50,7 @@ class RowChunkPlan : public Plan {
       pass.workspace.NoteLostBet();
       return std::nullopt;
     }
-    pass.gradients.TakeSums(std::move(hidden_), weight_, std::move(bias_),
+    pass.gradients.TakeSums(std::move(hidden_), weight_, std::move(bias_), std::move(adapter_),
                             OnDevice(pass.backend, *scale));
     return Work{v1::Execution::ROW_CHUNKS, summed_rows_, 1, tiling_.held_bytes};
   }
@@ -77,7 +78,7 @@ class RowChunkPlan : public Plan {
   // Returns the number of chunks.
   int64_t SumChunks(ForwardPass& pass) {
     const BoundModel& model = pass.model();
-    Sinks sinks{hidden_, nullptr, weight_, bias_};
+    Sinks sinks{hidden_, nullptr, weight_, {bias_, adapter_}};
     RankSum over_ranks(model.communicator, pass.backend, hidden_);
     const Scratch room(pass.backend, model.weight.dtype, tiling_.chunk_rows, model.weight.rows);
     std::vector<RowGrad> grads(pass.rows());
@@ -90,7 +91,7 @@ class RowChunkPlan : public Plan {
       Scratch early;  // See Tiling::early_rows.
       if (tiling_.early_rows > 0 && chunk.size() > 0) {
         early = Scratch(pass.backend, DType::kF32, std::min(tiling_.early_rows, chunk.size()),
-                        model.weight.cols);
+                        model.width());
         scores.Wait(*pass.formula.Fork(
             pass.backend, [&] { MultiplyByWeight(model, kept.Rows(0, early.rows), early); }));
       } else {
@@ -117,6 +118,7 @@ class RowChunkPlan : public Plan {
   Scratch hidden_;  // [rows, H]
   Scratch weight_;
   Scratch bias_;
+  Scratch adapter_;
   int64_t summed_rows_ = 0;  // that have a gradient
 };
 

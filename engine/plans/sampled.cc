@@ -54,7 +54,7 @@ class SampledPlan : public Plan {
   std::optional<Work> Backward(BackwardPass& pass) override {
     pass.MakeRoom(sample_->bytes / sizeof(Pick) * kWorkingBytesPerEntry);
     Sinks sinks = pass.gradients.Hidden();
-    sinks.bias = pass.gradients.Bias();
+    sinks.small = pass.gradients.Small();
     const Selection& selection = pass.Selected();
     if (!Settle(pass)) return std::nullopt;
     Work work{Execution::SAMPLED, selection.size(), 1, sample_->bytes};

@@ -14,7 +14,9 @@ std::vector<int32_t> Sinks::HiddenRowsOf(const Selection& selection) const {
 }
 
 void Clear(Backend& backend, const Sinks& sinks) {
-  for (const Matrix& matrix : {sinks.hidden, sinks.weight, sinks.bias}) Clear(backend, matrix);
+  for (const Matrix& matrix : {sinks.hidden, sinks.weight, sinks.small.bias, sinks.small.adapter}) {
+    Clear(backend, matrix);
+  }
 }
 
 HiddenWriter::HiddenWriter(const BoundModel& model, const Factors& factors)
@@ -59,12 +61,19 @@ void HiddenWriter::Place(int64_t first, const Matrix& rows) const {
 void HiddenWriter::Combine(int64_t first, int64_t count, Term sums, const Matrix& out,
                            const int32_t* rows) const {
   const CastMatrix& weight = model_.weight;
-  const Term residual = residuals_.data() == nullptr
-                            ? Term{}
-                            : Term{weight.stored, targets_.from(first), residuals_.from(first), 1,
-                                   weight.casts() ? weight.dtype : DType::kF32};
   sums.scales = scales_.from(first);
-  model_.backend.Run(CombineRows{count, out, rows, sums, residual});
+  // Over the columns from `col` on that `head` has.
+  const auto combine = [&](int64_t col, const Matrix& head) {
+    const Term residual = residuals_.data() == nullptr
+                              ? Term{}
+                              : Term{head, targets_.from(first), residuals_.from(first), 1,
+                                     head.dtype != weight.dtype ? weight.dtype : DType::kF32};
+    Term part = sums;
+    part.source = sums.source.Cols(col, head.cols);
+    model_.backend.Run(CombineRows{count, out.Cols(col, head.cols), rows, part, residual});
+  };
+  combine(0, weight.stored);
+  if (model_.options.adapter) combine(weight.cols, model_.options.adapter);
 }
 
 }  // namespace lossd

@@ -5,13 +5,26 @@
 
 namespace lossd {
 
+// The head's gradients beside the weight's. They are small, and so are summed in fp32. Either may
+// be absent.
+struct SmallSinks {
+  Matrix bias = {};     // [1, V]
+  Matrix adapter = {};  // [V, r]
+
+  explicit operator bool() const { return bias || adapter; }
+  // For these columns of the logits.
+  SmallSinks Cols(int64_t first, int64_t count) const {
+    return {bias.Cols(first, count), adapter.Rows(first, count)};
+  }
+};
+
 // Any may be absent.
 struct Sinks {
   Matrix hidden;  // rows without a gradient get zeros, unless `accumulate`
   const std::vector<int32_t>* hidden_rows{};  // by task row; null: the task row itself
   Matrix weight = {};
-  Matrix bias = {};         // [1, V] fp32
-  bool accumulate = false;  // an earlier chunk has written all three, in fp32
+  SmallSinks small = {};
+  bool accumulate = false;  // an earlier chunk has written all of these, in fp32
   // Told, in stream order, how many of the first rows of `hidden` are final.
   std::function<void(int64_t)> on_final = nullptr;
 

@@ -32,18 +32,24 @@ class SparsePlan : public Plan {
       backend.Run(
           SparseProduct{.lines = lines,
                         .source = model.weight.stored,
-                        .out = sinks.hidden,
+                        .out = model.ForWeight(sinks.hidden),
                         .out_rows = rows.data(),
                         .rounding = model.weight.casts() ? model.weight.dtype : DType::kF32});
+      if (const Matrix& adapter = model.options.adapter) {
+        backend.Run(SparseProduct{lines, adapter, model.ForAdapter(sinks.hidden), rows.data()});
+      }
       if (sinks.on_final) sinks.on_final(sinks.hidden.rows);
     }
-    if (sinks.weight || sinks.bias) {
+    if (sinks.weight || sinks.small) {
       const Columns columns(
           backend,
           {count, gradient->rows.data(), gradient->columns.data(), gradient->values.data()},
           model.weight.rows);
-      if (sinks.weight) backend.Run(SparseProduct{columns, model.AllRows(), sinks.weight});
-      if (sinks.bias) columns.Sum(backend, sinks.bias);
+      const Matrix& x = model.AllRows();
+      const auto& [bias, adapter] = sinks.small;
+      if (sinks.weight) backend.Run(SparseProduct{columns, model.ForWeight(x), sinks.weight});
+      if (adapter) backend.Run(SparseProduct{columns, model.ForAdapter(x), adapter});
+      if (bias) columns.Sum(backend, bias);
     }
     const double share = 1.0 * count / (selection.size() * model.weight.rows);
     return Work{.plan = v1::Execution::SPARSE,

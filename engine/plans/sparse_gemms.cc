@@ -99,14 +99,14 @@ void SparseGemms::Multiply(const Sinks& sinks, bool exported) {
     backend_.Run(SparseProduct{weighed_.lines, model_.weight.Whole(), sinks.hidden, rows.data()});
     if (sinks.on_final) sinks.on_final(sinks.hidden.rows);
   }
-  if (sinks.weight || sinks.bias || exported) {
+  if (sinks.weight || sinks.small.bias || exported) {
     const Columns columns(backend_, weighed_.entries, model_.weight.rows);
     Moments* moments = moments_.data();
     if (sinks.weight || exported) {
       backend_.Run(
           SparseProduct{columns, model_.AllRows(), sinks.weight, nullptr, &moments->weight, unit_});
     }
-    if (sinks.bias) columns.Sum(backend_, sinks.bias, &moments->bias, unit_);
+    if (sinks.small.bias) columns.Sum(backend_, sinks.small.bias, &moments->bias, unit_);
   }
   if (sinks.hidden) CompareTwins();
 }

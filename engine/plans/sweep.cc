@@ -53,10 +53,10 @@ class Sweeper {
   // Returns the number of tiles.
   int64_t Run() {
     const Matrix weight = pass_.gradients.Weight();
-    const Matrix bias = pass_.gradients.Bias();
+    const SmallSinks small = pass_.gradients.Small();
     const int64_t rows = selection_.size();
     const int64_t summed = writer_ ? sweep_.summed_rows : 0;
-    if (weight || bias || summed > 0) Walk({0, rows}, summed, weight, bias);
+    if (weight || small || summed > 0) Walk({0, rows}, summed, weight, small);
     for (int64_t first = summed; writer_ && first < rows; first += sweep_.rows) {
       const int64_t end = std::min(rows, first + sweep_.rows);
       Walk({first, end}, end, {}, {});
@@ -67,15 +67,14 @@ class Sweeper {
  private:
   // Visits the tiles of these rows of the selection, one slice of the vocabulary after another. The
   // rows before `summed` get their hidden gradient.
-  void Walk(RowRange rows, int64_t summed, const Matrix& weight, const Matrix& bias) {
+  void Walk(RowRange rows, int64_t summed, const Matrix& weight, const SmallSinks& small) {
     Backend& backend = pass_.backend;
-    const int64_t width = model_.weight.cols;
     const bool one_slice = !start_.hidden && start_.first_col + sweep_.cols >= widest_;
     std::vector<Scratch> sums(
         CeilDiv(std::max<int64_t>(summed - rows.begin, 0), sweep_.rows));  // by block
     Scratch tile(backend, model_.weight.dtype, sweep_.rows, sweep_.cols);
     Scratch weight_sums = weight && weight.dtype != DType::kF32 && rows.size() > sweep_.rows
-                              ? Scratch(backend, DType::kF32, sweep_.cols, width)
+                              ? Scratch(backend, DType::kF32, sweep_.cols, weight.cols)
                               : Scratch();
 
     for (int64_t col = start_.first_col; col < widest_; col += sweep_.cols) {
@@ -90,7 +89,7 @@ class Sweeper {
         if (cols > 0) tiles_.fill(row, x, col, m);
         if (row < summed) {
           const bool fresh = !start_.hidden && !sums[block];
-          if (fresh) sums[block] = Scratch(backend, DType::kF32, m.rows, width);
+          if (fresh) sums[block] = Scratch(backend, DType::kF32, m.rows, model_.width());
           const Matrix to = start_.hidden ? start_.hidden.Rows(row, m.rows) : sums[block];
           if (cols > 0) model_.HiddenGemm(m, col, to, unit_, !fresh);
           if (one_slice) Write(row, std::exchange(sums[block], {}));
@@ -99,7 +98,9 @@ class Sweeper {
         ++count_;
         const bool add = row > rows.begin;
         if (weight) model_.WeightGemm(m, x, false, slice, unit_, add);
-        if (bias) backend.SumRows({m, m.rows, bias.Cols(col, cols), nullptr, unit_, add});
+        const auto [bias, adapter] = small.Cols(col, cols);
+        if (bias) backend.SumRows({m, m.rows, bias, nullptr, unit_, add});
+        if (adapter) backend.RunGemm({m, true, model_.ForAdapter(x), false, adapter, unit_, add});
       }
       if (weight_sums && cols > 0) CopyRows(backend, weight.Rows(col, cols), slice);
     }
@@ -170,7 +171,7 @@ Work SweepLogits(BackwardPass& pass, const Selection& selection, SweepStart star
       PlanSweep(problem, pass.workspace_bytes, pass.execution, static_cast<bool>(start.hidden)));
   pass.MakeRoom(sweep.working_bytes);
 
-  const bool for_head = problem.weight_gradient || problem.bias_gradient;
+  const bool for_head = problem.weight_gradient || problem.small_gradients;
   const int64_t again = problem.hidden_gradient && for_head ? rows.size() - sweep.summed_rows : 0;
   const double share = 1.0 * problem.vocab / widest;
   return {.plan = v1::Execution::RECOMPUTE,

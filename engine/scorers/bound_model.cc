@@ -96,6 +96,14 @@ BoundModel::BoundModel(const Model& model, const Task& task, const TensorMap& in
   options = {bias_, model.transform, AsRow(class_weights_, model.vocab).Cols(first, weight.rows),
              task.extras};
   options.first_token = first;
+  if (!model.adapter.empty()) {
+    options.adapter = MatrixOf(OnBackend(inputs, model.adapter, backend)).Rows(first, weight.rows);
+    if (!options.adapter.InWholePacksOf(weight.dtype)) {
+      adapter_ = Scratch(backend, weight.dtype, weight.rows, options.adapter.cols);
+      CopyRows(backend, adapter_, options.adapter);
+      options.adapter = adapter_;
+    }
+  }
   if (backend.Truncates(weight.dtype)) options.track_from = RefineRows::TrackFrom(weight.cols);
   if (settings.kernels != v1::Execution::BLAS && backend.fused() != nullptr &&
       backend.fused()->Accepts(hidden_, weight)) {
@@ -163,34 +171,41 @@ Scratch BoundModel::Products(const Matrix& x, int64_t first_col, int64_t cols,
     products = Scratch(backend, DType::kF32, x.rows, cols);
   }
   weight.ForEachSlice(first_col, cols, [&](const Matrix& slice, int64_t col) {
-    const Gemm gemm{x, false, slice, true, products.Cols(col, slice.rows)};
+    const Gemm gemm{ForWeight(x), false, slice, true, products.Cols(col, slice.rows)};
     if (!splits()) return backend.RunGemm(gemm);
     // An exponential magnifies a logit's error, so these get all 24 bits.
     RunSplitGemm(backend, gemm, {3, HiddenIsBf16(), WeightIsBf16(), split_bytes_});
   });
+  if (options.adapter && cols > 0) {
+    backend.RunGemm(
+        {ForAdapter(x), false, options.adapter.Rows(first_col, cols), true, products, 1, true});
+  }
   return products;
 }
 
 void BoundModel::HiddenGemm(const Matrix& m, int64_t first_col, const Matrix& out, float scale,
                             bool accumulate) const {
   weight.ForEachSlice(first_col, m.cols, [&](const Matrix& slice, int64_t col) {
-    const Gemm gemm{m.Cols(col, slice.rows), false, slice, false, out, scale,
+    const Gemm gemm{m.Cols(col, slice.rows), false, slice, false, ForWeight(out), scale,
                     accumulate || col > 0};
     if (!splits()) return backend.RunGemm(gemm);
     RunSplitGemm(backend, gemm, {2, false, WeightIsBf16(), split_bytes_});
   });
+  if (!options.adapter) return;
+  backend.RunGemm({m, false, options.adapter.Rows(first_col, m.cols), false, ForAdapter(out), scale,
+                   accumulate});
 }
 
 void BoundModel::WeightGemm(const Matrix& m, const Matrix& x, bool scaled, const Matrix& out,
                             float scale, bool accumulate) const {
-  const Gemm gemm{m, true, x, false, out, scale, accumulate};
+  const Gemm gemm{m, true, ForWeight(x), false, out, scale, accumulate};
   if (!splits()) return backend.RunGemm(gemm);
   RunSplitGemm(backend, gemm, {2, false, !scaled && HiddenIsBf16(), split_bytes_});
 }
 
 // A trainer that keeps only its head in fp32 hands over hidden states that are bf16 values.
 bool BoundModel::HiddenIsBf16() const {
-  if (!hidden_is_bf16_) hidden_is_bf16_ = !await_ && HoldsBf16(backend, hidden_);
+  if (!hidden_is_bf16_) hidden_is_bf16_ = !await_ && HoldsBf16(backend, ForWeight(hidden_));
   return *hidden_is_bf16_;
 }
 

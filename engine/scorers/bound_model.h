@@ -71,6 +71,14 @@ class BoundModel {
   // What forms the logits.
   const char* kernels() const { return fused != nullptr ? fused->name() : backend.name(); }
 
+  // The columns of the hidden states: the weight's, and then the adapter's.
+  int64_t width() const { return hidden_.cols; }
+  // Those two parts of a matrix with as many columns. The second is absent without an adapter.
+  Matrix ForWeight(const Matrix& x) const { return x.Cols(0, weight.cols); }
+  Matrix ForAdapter(const Matrix& x) const {
+    return options.adapter ? x.Cols(weight.cols, options.adapter.cols) : Matrix();
+  }
+
   // A gathered row's bytes.
   int64_t row_bytes() const { return Scratch::Bytes(hidden_.dtype, 1, hidden_.cols); }
 
@@ -80,7 +88,7 @@ class BoundModel {
 
   // The two GEMMs that take `m`, the gradient of some rows' logits over the vocabulary from
   // `first_col` on. As in Gemm, the result is scaled, and with `accumulate` added to `out`.
-  // out = m * weight, in fp32.
+  // out = m * weight, in fp32, with the adapter's columns too.
   void HiddenGemm(const Matrix& m, int64_t first_col, const Matrix& out, float scale = 1,
                   bool accumulate = false) const;
   // out = m^T * x, where `x` holds those rows' hidden states, perhaps `scaled` row by row.
@@ -116,6 +124,7 @@ class BoundModel {
   mutable std::optional<bool> weight_is_bf16_;
   RowView::AwaitRows await_;
   Scratch bias_;
+  Scratch adapter_;  // a copy, unless the input suits the GEMMs as it is
   DeviceArray<float> class_weights_;
 };
 

@@ -32,7 +32,13 @@ void EnqueueLogitSums(const Task& task, const TensorMap& inputs, const BoundMode
     columns = sums;
   });
   const Tensor dots = Allocated(backend, {DType::kF32, {1, sequences}});
-  backend.RunGemm({MatrixOf(columns), false, MatrixOf(hidden), true, MatrixOf(dots)});
+  backend.RunGemm(
+      {MatrixOf(columns), false, model.ForWeight(MatrixOf(hidden)), true, MatrixOf(dots)});
+  if (model.options.adapter) {
+    columns = ColumnSums(backend, model.options.adapter);
+    backend.RunGemm({MatrixOf(columns), false, model.ForAdapter(MatrixOf(hidden)), true,
+                     MatrixOf(dots), 1, true});
+  }
   const auto fetch = [&](const Tensor& sums, std::span<float> to) {
     if (model.communicator != nullptr) {
       model.communicator->Sum(backend, sums.owner, {static_cast<float*>(sums.data), to.size()});

@@ -268,11 +268,13 @@ class SetScorer : public Scorer {
     if (narrow()) {
       const DeviceArray sources(backend_, model.source_rows);
       backend_.Run(DotTokens{members, member_rows + first, sources.data(), tokens + first, 1,
-                             model.AllRows(), model.weight.stored, first_token, products.data()});
+                             model.AllRows(), model.weight.stored, model.options.adapter,
+                             first_token, products.data()});
       if (rivals != nullptr) {
         backend_.Run(DotTokens{rows.size(), nullptr, sources.from(rows.begin), &rivals->rival,
                                sizeof(RowStats) / sizeof(int32_t), model.AllRows(),
-                               model.weight.stored, first_token, products.from(members)});
+                               model.weight.stored, model.options.adapter, first_token,
+                               products.from(members)});
       }
     } else {
       RowView view = model.Rows(rows);

@@ -76,10 +76,14 @@ class TopFinder {
  private:
   void TakeSample() {
     const int64_t size = model_.weight.rows / kSampleStep;
-    const Matrix& weight = model_.weight.stored;
-    sample_ = Scratch(backend_, model_.weight.dtype, size, weight.cols);
-    CopyRows(backend_, sample_,
-             {weight.data, weight.dtype, size, weight.cols, weight.stride * kSampleStep});
+    const auto sample_of = [size](const Matrix& rows) {
+      return Matrix{rows.data, rows.dtype, size, rows.cols, rows.stride * kSampleStep};
+    };
+    sample_ = Scratch(backend_, model_.weight.dtype, size, model_.width());
+    CopyRows(backend_, model_.ForWeight(sample_), sample_of(model_.weight.stored));
+    if (const Matrix& adapter = model_.options.adapter) {
+      CopyRows(backend_, model_.ForAdapter(sample_), sample_of(adapter));
+    }
     if (!model_.options.bias) return;
     sample_bias_ = Scratch(backend_, DType::kF32, 1, size);
     CopyRows(backend_, {sample_bias_.data, DType::kF32, size, 1, 1},

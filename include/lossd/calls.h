@@ -20,6 +20,9 @@ struct ModelInputs {
   Maybe bias = {};
   bool hidden_gradient = true;
   bool head_gradient = true;
+  // [V, r], such as LoRA's B: more columns of the weight. `hidden` then has H + r.
+  Maybe adapter = {};
+  bool adapter_gradient = true;
 };
 
 struct GrpoInputs {

@@ -35,14 +35,17 @@ struct LaneSums {
 
 void Launch(const DotTokens& dots) {
   const DType rounding = dots.weight.dtype != dots.hidden.dtype ? dots.hidden.dtype : DType::kF32;
-  const auto fold = [rounding](LaneSums& sums, int /*first*/, Pack& x, Pack& w) {
-    RoundPack(rounding, w);
-    for (int i = 0; i < kPack; ++i) sums.lanes[i] += x[i] * w[i];
-  };
 #pragma omp parallel for schedule(static) if (dots.size * dots.hidden.cols >= kParallelFrom)
   for (int64_t i = 0; i < dots.size; ++i) {
-    const Row weight = dots.WeightOf(i);
-    const auto sums = Team::Reduce<LaneSums>(weight.cols, dots.HiddenOf(i), weight, fold);
+    const Row weight = dots.RowOf(dots.weight, i);
+    const Row adapter = dots.RowOf(dots.adapter, i);
+    const auto fold = [&](LaneSums& sums, int first, Pack& x, Pack& w) {
+      RoundPack(rounding, w);
+      Extend(w, first, weight.cols, adapter);
+      for (int j = 0; j < kPack; ++j) sums.lanes[j] += x[j] * w[j];
+    };
+    const auto sums =
+        Team::Reduce<LaneSums>(weight.cols + adapter.cols, dots.HiddenOf(i), weight, fold);
     dots.out[i] = 0;
     for (const float sum : sums.lanes.values) dots.out[i] += sum;
   }

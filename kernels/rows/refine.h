@@ -14,7 +14,7 @@ struct RefineRows {
   // Logits nearer to 0 than this are off by less than 1.8e-4.
   static float TrackFrom(int64_t width) { return 49152.0f / width; }
 
-  Matrix hidden;  // [rows, H]
+  Matrix hidden;  // [rows, H], and the adapter's columns
   Matrix weight;  // [V, H]; of any type, and read as if cast to that of `hidden`
   LogitOptions options;
   const int32_t* targets;  // [rows]
@@ -53,6 +53,8 @@ struct RefineRows {
         RoundPack(hidden.dtype, of_target);
         RoundPack(hidden.dtype, of_rival);
       }
+      if (here(target)) Extend(of_target, first, weight.cols, options.adapter[target]);
+      if (here(rival)) Extend(of_rival, first, weight.cols, options.adapter[rival]);
       const Pack x = team.Load(hidden[row], first);
       LOSSD_UNROLL
       for (int i = 0; i < kPack; ++i) {

@@ -41,6 +41,9 @@ struct LogitOptions {
   // Columns that scoring leaves out, as it does the target. The statistics are then those of a
   // softmax over the other columns alone, with no target. Only `logit_sum` still has them all.
   BitRows excluded = {};
+  // [cols, r] in the compute type, or absent: further columns of the weight, such as LoRA's B. The
+  // hidden states then have r more columns too. Only what forms the products reads this.
+  Matrix adapter = {};
 
   // For a kernel that works on one row.
   LOSSD_HD LogitOptions ForRow(int64_t row) const {
@@ -78,7 +81,9 @@ struct LogitOptions {
             extras,
             track_from,
             first_token,
-            temperatures};
+            temperatures,
+            {},
+            adapter.Rows(first, count)};
   }
 };
 

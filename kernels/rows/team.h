@@ -53,6 +53,13 @@ LOSSD_HD float Exchange(Pack& pack, int first, int column, float value) {
   return old;
 }
 
+// For a pack of a row that has `cols` columns and goes on in `more`.
+LOSSD_HD void Extend(Pack& pack, int first, int cols, const Row& more) {
+  if (more.data == nullptr || first + kPack <= cols) return;
+  LOSSD_UNROLL
+  for (int i = 0; i < kPack; ++i) pack[i] = first + i < cols ? pack[i] : more.Get(first + i - cols);
+}
+
 LOSSD_HD void RoundPack(DType dtype, Pack& pack) {
   if (dtype == DType::kF32) return;
   LOSSD_UNROLL

@@ -224,14 +224,16 @@ struct DotTokens {
   const int32_t* tokens;
   int token_stride;
   Matrix hidden;
-  Matrix weight;  // of any type, and read as if cast to that of `hidden`
+  Matrix weight;   // of any type, and read as if cast to that of `hidden`
+  Matrix adapter;  // see LogitOptions
   int32_t first_token;
   float* out;
 
   LOSSD_HD Row HiddenOf(int64_t i) const { return hidden[sources[rows != nullptr ? rows[i] : i]]; }
-  LOSSD_HD Row WeightOf(int64_t i) const {
+  // The token's row of `weight` or `adapter`.
+  LOSSD_HD Row RowOf(const Matrix& matrix, int64_t i) const {
     const int64_t col = int64_t{tokens[i * token_stride]} - first_token;
-    return col >= 0 && col < weight.rows ? weight[col] : Row{};
+    return col >= 0 && col < matrix.rows ? matrix[col] : Row{};
   }
 };
 

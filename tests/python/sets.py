@@ -96,10 +96,13 @@ class SetCase:
             gradient[output.isinf().cpu()] = 0
         torch.autograd.backward(chosen, [g.to(o) for g, o in zip(upstream, chosen, strict=True)])
 
+    def call(self, inputs):
+        return lossd.torch.logprobs(**inputs)
+
     def run(self):
         """lossd's outputs and gradients, by name."""
         inputs = self.leaves()
-        outputs = {k: v for k, v in vars(lossd.torch.logprobs(**inputs)).items() if v is not None}
+        outputs = {k: v for k, v in vars(self.call(inputs)).items() if v is not None}
         if self.trained:
             self.backward(outputs)
         return outputs, {name: inputs[name].grad for name in self.trained if name in inputs}

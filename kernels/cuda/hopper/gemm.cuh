@@ -46,14 +46,16 @@ __device__ __forceinline__ void Feed(Shared& shared, const Maps& maps, const Sch
   schedule.ForEach(shared, rank == 0, [&](const Work& work) {
     for (int tile = work.first_tile; tile < work.end_tile; ++tile) {
       for (int step = 0; step < schedule.depth_steps; ++step, ring.Advance()) {
+        const int part = step < schedule.weight_steps ? 0 : 1;
+        const int depth = (step - part * schedule.weight_steps) * kTileDepth;
         shared.empty[ring.stage].wait(ring.phase ^ 1);
         shared.full[ring.stage].arrive_and_expect_tx(kBytes);
         auto* full = reinterpret_cast<uint64_t*>(&shared.full[ring.stage]);
-        cute::SM90_TMA_LOAD_2D::copy(&maps.hidden, full, kCache, shared.hidden[ring.stage],
-                                     step * kTileDepth, work.band * kBandRows + rank * kTileRows);
+        cute::SM90_TMA_LOAD_2D::copy(&maps.hidden[part], full, kCache, shared.hidden[ring.stage],
+                                     depth, work.band * kBandRows + rank * kTileRows);
         cute::SM90_TMA_LOAD_MULTICAST_2D::copy(
-            &maps.weight, full, (1 << kCluster) - 1, kCache,
-            shared.weight[ring.stage] + rank * kShare * kTileDepth, step * kTileDepth,
+            &maps.weight[part], full, (1 << kCluster) - 1, kCache,
+            shared.weight[ring.stage] + rank * kShare * kTileDepth, depth,
             (tile - skipped) * kTileCols + rank * kShare);
       }
     }

@@ -45,24 +45,26 @@ CUtensorMap MapOf(const Matrix& matrix, uint32_t box_rows) {
   return map;
 }
 
-Maps MapsOf(const Matrix& hidden, const Matrix& weight, const Kept& out) {
-  return {MapOf(hidden, kTileRows),
-          MapOf(weight, kTileCols / kCluster),
+Maps MapsOf(const Matrix& hidden, const Matrix& weight, const Matrix& adapter, const Kept& out) {
+  const Matrix for_adapter = adapter ? hidden.Cols(weight.cols, adapter.cols) : Matrix();
+  return {{MapOf(hidden.Cols(0, weight.cols), kTileRows), MapOf(for_adapter, kTileRows)},
+          {MapOf(weight, kTileCols / kCluster), MapOf(adapter, kTileCols / kCluster)},
           {MapOf(out.first, kStoreRows), MapOf(out.second, kStoreRows)},
           out.second ? static_cast<int>(out.first.cols) : INT32_MAX};
 }
 
 // The runs depend on the vocabulary alone, so a row's sums do not depend on the batch.
-Schedule ScheduleOf(const Matrix& hidden, int64_t vocab, int64_t max_runs) {
+Schedule ScheduleOf(const Matrix& hidden, const Matrix& weight, int64_t max_runs) {
   Schedule schedule{};
   schedule.bands = CeilDiv(hidden.rows, kBandRows);
-  schedule.tiles = CeilDiv(vocab, kTileCols);
+  schedule.tiles = CeilDiv(weight.rows, kTileCols);
   schedule.run_length = CeilDiv(schedule.tiles, max_runs);
   schedule.runs = CeilDiv(schedule.tiles, schedule.run_length);
   const int64_t resident =
-      std::clamp<int64_t>(kResidentBytes / (kBandRows * hidden.cols * 2), 4, 16);
+      std::clamp<int64_t>(kResidentBytes / (kBandRows * weight.cols * 2), 4, 16);
   schedule.group = CeilDiv(schedule.bands, CeilDiv(schedule.bands, resident));
-  schedule.depth_steps = CeilDiv(hidden.cols, kTileDepth);
+  schedule.weight_steps = CeilDiv(weight.cols, kTileDepth);
+  schedule.depth_steps = schedule.weight_steps + CeilDiv(hidden.cols - weight.cols, kTileDepth);
   return schedule;
 }
 
@@ -87,7 +89,7 @@ class HopperKernels : public FusedKernels {
   void Score(const Matrix& hidden, const CastMatrix& weight, const LogitOptions& options,
              const int32_t* targets, RowStats* stats, const Kept& kept, Communicator* communicator,
              const CandidateLists& candidates) override {
-    const Schedule schedule = ScheduleOf(hidden, weight.rows, kMaxRuns);
+    const Schedule schedule = ScheduleOf(hidden, weight.stored, kMaxRuns);
     const Scoring job{
         hidden, weight,       options,    targets,  stats,
         kept,   communicator, candidates, schedule, {backend_, hidden.rows * schedule.runs}};
@@ -102,7 +104,8 @@ class HopperKernels : public FusedKernels {
                      const Matrix& out) override {
     const auto launch = [&]<DType kType, bool kByRow>(GradientEpilogue<kType, kByRow> epilogue) {
       epilogue = {static_cast<int>(hidden.rows), first_col, options, coefficients};
-      Launch(MapsOf(hidden, weight, out), ScheduleOf(hidden, weight.rows, weight.rows), epilogue);
+      Launch(MapsOf(hidden, weight, options.adapter, out), ScheduleOf(hidden, weight, weight.rows),
+             epilogue);
     };
     const bool bf16 = hidden.dtype == DType::kBF16;
     if (options.temperatures != nullptr) {
@@ -196,7 +199,8 @@ class HopperKernels : public FusedKernels {
       const Matrix slice = job.weight.Rows(col, std::min(step, end - col));
       schedule.first_run = col / run;
       schedule.runs = CeilDiv(slice.rows, run);
-      Launch(MapsOf(job.hidden, slice, job.kept), schedule, epilogue);
+      Launch(MapsOf(job.hidden, slice, job.options.adapter.Rows(col, slice.rows), job.kept),
+             schedule, epilogue);
     }
   }
 

@@ -30,6 +30,9 @@ __global__ void __launch_bounds__(kRowsPerBlock* kWarp)
     return;
   }
   float dot = 0;
+  for (int col = Lane(); col < options.adapter.cols; col += kWarp) {
+    dot += hidden[row].Get(weight.cols + col) * options.adapter[target].Get(col);
+  }
 #pragma unroll 4
   for (int first = Lane() * kPack; first < hidden.cols; first += kWarp * kPack) {
     const Pack a = Decode(Fetch<true>(hidden[row], first), DType::kBF16);

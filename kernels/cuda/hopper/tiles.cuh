@@ -61,6 +61,7 @@ struct Schedule {
   int runs;
   int group;
   int depth_steps;
+  int weight_steps;   // The steps after these multiply by the adapter.
   uint32_t* counter;  // 0 before and after the kernel
   // If set, only these bands: a count, then that many indices.
   const int32_t* chosen = nullptr;
@@ -97,8 +98,9 @@ struct Schedule {
 };
 
 struct Maps {
-  CUtensorMap hidden;
-  CUtensorMap weight;
+  // The second of each is for an adapter: the hidden states' last columns, and the adapter itself.
+  CUtensorMap hidden[2];
+  CUtensorMap weight[2];
   CUtensorMap out[2];  // the two parts of a Kept
   int second_col;      // where the second begins
 };

@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kBlock) MultiplyRows(const __grid_constant__ D
   const int64_t i = OwnRow();
   if (i >= dots.size) return;
   Row x = dots.HiddenOf(i);
-  Row w = dots.WeightOf(i);
+  Row w = dots.RowOf(dots.weight, i);
   if (kUsual) x.dtype = w.dtype = DType::kBF16;
   Pack sums{};
   for (int base = OwnLane() * kPack; base < w.cols; base += kInFlight * kStep) {
@@ -33,6 +33,10 @@ __global__ void __launch_bounds__(kBlock) MultiplyRows(const __grid_constant__ D
     }
   }
   float dot = 0;
+  const Row adapter = dots.RowOf(dots.adapter, i);
+  for (int col = OwnLane(); col < adapter.cols; col += kWarp) {
+    dot += x.Get(w.cols + col) * adapter.Get(col);
+  }
 #pragma unroll
   for (const float sum : sums.values) dot += sum;
   dot = WarpSum(dot);

@@ -73,7 +73,11 @@ std::shared_ptr<OpenStep> AdmitStep(ServerCall& call, const v1::Call& message, c
 
   int64_t bytes = wire::DeclaredBytes(announced);
   for (const auto& [name, weight] : to_convert) bytes += request.inputs[name].bytes();
-  call.server.admission.CheckInputs(request.inputs, HeadInputs(request.loss));
+  // An adapter's rows are tokens of the vocabulary, so the limit on positions is not for them.
+  TensorMap limited = request.inputs;
+  const Roles roles = RolesOf(request.loss);
+  for (const ModelRoles& names : {roles.model, roles.other}) limited.erase(names.adapter());
+  call.server.admission.CheckInputs(limited, HeadInputs(request.loss));
   ChargeForStep(call, lease, *open, bytes + LargeOutputBytes(request));
   // A sharded server runs one step at a time, so a second worker would only wait.
   open->express = call.server.group == nullptr &&

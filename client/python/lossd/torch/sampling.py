@@ -24,6 +24,7 @@ _FALLBACK_REASONS = {
     "label_smoothing": "label smoothing gives every token a gradient",
     "forced_plan": "another plan was forced",
     "token_sets": "steps with score_ids, support_ids or top_k are not sampled",
+    "adapter": "a head with an adapter is not sampled",
     "temperatures": "steps with a temperature for each token are not sampled",
 }
 

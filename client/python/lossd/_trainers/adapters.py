@@ -1,0 +1,128 @@
+"""PEFT's adapters on a head, as more columns of its hidden states and of its weight.
+
+LoRA adds `(x A^T) B^T` to the logits, so `x A^T` joins the hidden states and `B` the weight.
+Trainable tokens add `x (new rows - old rows)^T` to a few columns, so that joins the hidden states,
+and the weight gets a one-hot column for each.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lossd._trainers.logits import Operands, Transform
+from lossd.errors import InvalidArgumentError
+from lossd.torch import Adapted
+
+# The added columns are padded to a multiple of this, which keeps rows on whole cache lines.
+_ALIGNMENT = 64
+MERGE_ADVICE = (
+    "move the head from `target_modules` to `modules_to_save`, or call `merge_and_unload()`"
+)
+
+# Columns for the hidden states, and as many for the weight.
+_Columns = tuple[Tensor, Tensor]
+
+
+def _is(module: object, path: str, name: str) -> bool:
+    """Subclasses, such as those for quantised layers, have another `forward`."""
+    return type(module) is getattr(sys.modules.get(path), name, None)
+
+
+def _is_lora(module: object) -> bool:
+    return _is(module, "peft.tuners.lora.layer", "Linear")
+
+
+def wraps_tokens(module: object) -> bool:
+    return _is(module, "peft.utils.other", "TrainableTokensWrapper")
+
+
+def layer_of(module: Any) -> Any:
+    """The PEFT layer of a head that has LoRA or trainable tokens, or else None."""
+    layer = module.token_adapter if wraps_tokens(module) else module
+    tokens = _is(layer, "peft.tuners.trainable_tokens.layer", "TrainableTokensLayer")
+    return layer if tokens or _is_lora(layer) else None
+
+
+def _active(layer: Any) -> list[str]:
+    """The adapters that the layer's `forward` would add to its base."""
+    if layer.disable_adapters or layer.merged:
+        return []
+    known = layer.lora_A if _is_lora(layer) else layer.trainable_tokens_delta
+    return [name for name in layer.active_adapters if name in known]
+
+
+def problem(layer: Any) -> str | None:
+    """Why lossd cannot reproduce the layer, if it cannot."""
+    if layer.base_layer._forward_hooks or layer.base_layer._forward_pre_hooks:
+        return "got a hook on the base of an adapter, which lossd would skip, want none; remove it"
+    for name in _active(layer) if _is_lora(layer) else ():
+        if name in layer.lora_variant:
+            kind = type(layer.lora_variant[name]).__name__
+            return f"got the LoRA variant {kind}, want plain LoRA; {MERGE_ADVICE}"
+        up = layer.lora_B[name]
+        if type(up) is not nn.Linear or up._forward_hooks or up._forward_pre_hooks:
+            return (
+                "got a LoRA matrix B that is wrapped or has a hook, as when it is sharded by "
+                f"itself, want a plain Linear; shard it with the model's root, or {MERGE_ADVICE}"
+            )
+    return None
+
+
+def operands(
+    layer: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: Transform
+) -> Operands:
+    """Those of `transform(layer(hidden))`, given the weight and the bias of the layer's base."""
+    if layer.disable_adapters and layer.merged:
+        layer.unmerge()  # as its `forward` would
+    names = _active(layer)
+    if not names:
+        return transform.of(hidden, weight, bias)
+    kind = hidden.device.type
+    if torch.is_autocast_enabled(kind):
+        dtype = torch.get_autocast_dtype(kind)
+    else:
+        dtype = hidden.dtype
+    if _is_lora(layer):
+        parts = [_lora(layer, name, hidden) for name in names]
+        for name in names:
+            if (own := layer.lora_B[name].bias) is not None:
+                bias = own * layer.scaling[name] + (0 if bias is None else bias)
+    else:
+        layer._check_overlapping_tokens(names)
+        parts = [_tokens(layer, name, hidden.to(dtype), weight) for name in names]
+
+    padding = -sum(of_weight.shape[1] for _, of_weight in parts) % _ALIGNMENT
+    parts.append((hidden.new_zeros(*hidden.shape[:-1], padding), weight.new_zeros(1, padding)))
+    wider = torch.cat([hidden.to(dtype), *(of_hidden.to(dtype) for of_hidden, _ in parts)], -1)
+    # An fp32 matrix stays so, and its gradient is then not rounded.
+    adapter = torch.cat([of_weight.expand(len(weight), -1) for _, of_weight in parts], -1)
+    plain = transform.of(wider, weight, bias)
+    assert isinstance(plain.weight, Tensor)
+    return plain._replace(weight=Adapted(plain.weight, adapter[: len(plain.weight)]))
+
+
+def _lora(layer: Any, name: str, hidden: Tensor) -> _Columns:
+    down = layer.lora_A[name]
+    x = layer._cast_input_dtype(hidden, down.weight.dtype)
+    return down(layer.lora_dropout[name](x)) * layer.scaling[name], layer.lora_B[name].weight
+
+
+def _tokens(layer: Any, name: str, hidden: Tensor, weight: Tensor) -> _Columns:
+    """`hidden` has the compute type."""
+    tokens = torch.tensor(layer.token_indices[name], device=weight.device)
+    if len(tokens.unique()) < len(tokens):
+        raise InvalidArgumentError("trainable_token_indices: got an id twice, want each once")
+    new, old = layer.trainable_tokens_delta[name].to(weight), weight[tokens]
+    with torch.autocast(hidden.device.type, enabled=False):
+        change = hidden.float() @ (new.to(hidden).float() - old.to(hidden).float()).T
+    one_hot = weight.new_zeros(len(weight), len(tokens))
+    one_hot[tokens, torch.arange(len(tokens), device=weight.device)] = 1
+    if hidden.dtype == torch.float32:
+        return change, one_hot
+    # A change may be as large as a logit, so a second column carries what 16 bits round off.
+    rounded_off = (change - change.to(hidden).float()).detach()
+    return torch.cat([change, rounded_off], -1), one_hot.repeat(1, 2)
