@@ -62,7 +62,7 @@ def floor_of(workload: Workload) -> Callable[[], None]:
                 torch.mm(block, weight.T, out=logits[: len(block)])
         for block in moving:
             torch.mm(logits[: len(block)], w, out=of_x[: len(block)])
-            if len(workload.trained) > 1:
+            if workload.products[0][1].requires_grad:
                 torch.mm(logits[: len(block)].T, block, out=of_w)
 
     return run

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, logsigmoid
+from torch.nn.functional import linear, logsigmoid, pad
 
 from heads import HEADS, Wanted, find, unsloth_function
 
@@ -200,6 +200,31 @@ def ce(tokens: int, width: int = 4096, vocab: int = VOCAB, cap: float | None = N
     return Workload([x, w], [(x, w)], len(x), plain, fused)
 
 
+def frozen_ce(tokens: int, rank: int = 0) -> Workload:
+    """Cross-entropy on a frozen head, perhaps with LoRA of this rank, padded as lossd.hf does."""
+    x, w, ids = model(tokens, 4096, QWEN_VOCAB)
+    x, w, ids = x.detach().flatten(0, 1).requires_grad_(), w.detach(), ids.flatten()
+    down, up = randn(rank, 4096, std=1 / 64), randn(len(w), rank, std=0.1)
+
+    def plain(logits: Callable[..., Tensor]) -> Tensor:
+        z = logits(x, w)
+        return -pick(z + logits(linear(x, down), up) if rank else z, ids).mean()
+
+    def by_lossd() -> list[Step]:
+        loss = find("lossd.torch.FusedLinearCrossEntropyLoss")()
+        adapted = find("lossd.torch.Adapted")
+
+        def step() -> Tensor:
+            hidden = torch.cat([x, pad(linear(x, down), (0, -rank % 64))], -1)
+            result: Tensor = loss(adapted(w, pad(up, (0, -rank % 64))), hidden, ids)
+            return result
+
+        return [step if rank else lambda: loss(w, x, ids)]
+
+    trained = [x, down.requires_grad_(), up.requires_grad_()] if rank else [x]
+    return Workload(trained, [(x, w)], len(x), plain, {"lossd": by_lossd})
+
+
 def divergence(tokens: int) -> Workload:
     """Each token's reverse KL, averaged. The student has width 2,048 and the teacher 4,096."""
     x, w, _ = model(tokens, 2048, QWEN_VOCAB)
@@ -382,6 +407,8 @@ WORKLOADS: dict[str, Callable[[int], Workload]] = {
     "ce": ce,
     "long-ce": lambda tokens: ce(3 * tokens, vocab=QWEN_VOCAB),
     "gemma": lambda tokens: ce(tokens // 2, 2304, 256_000, 30.0),
+    "frozen-ce": frozen_ce,
+    "lora-head-ce": lambda tokens: frozen_ce(tokens, 16),
     "divergence": divergence,
     "top-k": top_k,
     "score-ids": score_ids,

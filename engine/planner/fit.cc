@@ -20,7 +20,7 @@ constexpr int64_t kStreamedFormulasAway = 1;
 
 // Rows whose hidden gradient fills the device once.
 int64_t WaveRows(const Problem& p) {
-  return 128 * std::max<int64_t>(p.device.wave_elements / 128 / p.width, 1);
+  return 128 * std::max<int64_t>(p.device.wave_elements / 128 / (p.width - p.adapter_cols), 1);
 }
 
 // Rows in a block that is streamed. The transfer of the first block and of the last overlaps
@@ -121,7 +121,11 @@ std::optional<Tiling> FitRowChunks(const Problem& p, int64_t workspace, bool for
   // The longest chunk may leave room for only thin blocks of fp32 logits.
   std::optional<Tiling> tiling;
   for (int64_t most = low; most >= least; most = most * 7 / 8) {
-    const int64_t rows = p.largest_group > 1 ? most : EvenPart(p, p.rows, most);
+    int64_t rows = p.largest_group > 1 ? most : EvenPart(p, p.rows, most);
+    // Without the weight's GEMM a chunk is short, and a partial wave is much of its time.
+    if (!p.weight_gradient && p.largest_group == 1 && most < p.rows && most >= WaveRows(p)) {
+      rows = most / WaveRows(p) * WaveRows(p);
+    }
     std::optional<Tiling> next = FitKept(p, rows, room, true, limits);
     if (next) next->plan = Execution::ROW_CHUNKS;
     if (!tiling || (next && Waste(p, *next) < Waste(p, *tiling))) tiling = next;

@@ -30,7 +30,7 @@ struct ScorerCosts {
 
 struct Problem {
   int64_t rows;
-  int64_t width;      // H
+  int64_t width;      // H, and an adapter's columns
   int64_t vocab;      // of this rank's slice
   int element_bytes;  // of the compute type
   ScorerCosts costs;
@@ -48,6 +48,7 @@ struct Problem {
   int hidden_element_bytes = 4;
   int weight_element_bytes = 4;
 
+  int64_t adapter_cols = 0;    // which have thin GEMMs of their own
   int64_t reserved_bytes = 0;  // of the workspace, before the planner was given the rest
   int64_t cast_rows = 0;       // if the weight is cast in slices, their rows
   bool gathers = true;         // the rows are not consecutive among the hidden states

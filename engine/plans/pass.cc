@@ -58,6 +58,7 @@ Problem Pass::ProblemOf(int64_t rows) const {
           .weight_gradient_bytes = of_weight.held_bytes(),
           .hidden_element_bytes = SizeOf(of_hidden.dtype),
           .weight_element_bytes = SizeOf(of_weight.dtype),
+          .adapter_cols = model().options.adapter.cols,
           .reserved_bytes = reserve.counted,
           .cast_rows = weight.sliced() ? weight.slice_rows() : 0,
           .reduced = task.reduced() || bets,

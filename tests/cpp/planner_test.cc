@@ -32,6 +32,21 @@ Problem Training(int64_t rows) {
           .reduced = true};
 }
 
+TEST(PlannerTest, AFrozenHeadWithATrainedAdapterGoesInChunksOfWholeWaves) {
+  for (const int64_t rows : {4096, 16'384, 32'768, 100'000}) {
+    Problem lora = Training(rows);
+    lora.width += lora.adapter_cols = 64;
+    lora.weight_gradient = false;
+    lora.small_gradients = true;
+    lora.weight_gradient_bytes = 0;
+    lora.gradient_bytes = (rows * lora.width + lora.vocab * 64) * 2;
+    const Tiling tiling = PlanStep(lora, DefaultWorkspace(lora.gradient_bytes, 0, false, {}), {});
+    EXPECT_EQ(tiling.plan, Execution::ROW_CHUNKS) << rows;
+    EXPECT_EQ(tiling.chunk_rows % 1024, 0) << rows;
+    EXPECT_EQ(tiling.early_rows, 1024) << rows;
+  }
+}
+
 TEST(PlannerTest, TakesThreeProductsWheneverTheyFit) {
   EXPECT_EQ(PlanStep(Training(16'384), 5120 * kMiB, {}).plan, Execution::KEEP);
   EXPECT_EQ(PlanStep(Training(163'840), 5120 * kMiB, {}).plan, Execution::ROW_CHUNKS);

@@ -129,7 +129,10 @@ def test_a_sampled_step_is_exact_and_says_so(device, monkeypatch):
 @pytest.mark.parametrize(
     ("shape", "message"),
     [
-        ((50, 3), r"hidden.shape\[-1\]: got 12, want 11, the columns of weight and of weight_adapter"),
+        (
+            (50, 3),
+            r"hidden.shape\[-1\]: got 12, want 11, the columns of weight and of ",
+        ),
         ((49, 4), r"weight_adapter.shape: got \[49, 4\], want \[50, 4\]"),
         ((50,), "weight_adapter.shape: .* want 2 dimensions"),
     ],

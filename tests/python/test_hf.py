@@ -447,29 +447,6 @@ def test_a_hook_on_the_head_takes_effect_or_is_refused():
         model(**tiny.batch())
 
 
-def test_lora_on_the_head_is_refused_whichever_comes_first():
-    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["lm_head"])
-    with pytest.raises(lossd.InvalidArgumentError, match=r"adapter.*modules_to_save"):
-        lossd.hf.patch(peft.get_peft_model(tiny.model(), config))
-    model = peft.get_peft_model(lossd.hf.patch(tiny.model()), config)
-    with pytest.raises(lossd.InvalidArgumentError, match=r"adapter.*modules_to_save"):
-        model(**tiny.batch())
-
-
-def test_the_advice_for_an_adapter_on_the_head_works():
-    def adapted(**options):
-        config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **options)
-        return peft.get_peft_model(tiny.model(tie_word_embeddings=True), config)
-
-    with pytest.raises(
-        lossd.InvalidArgumentError, match=r"trainable_token_indices.*modules_to_save"
-    ):
-        lossd.hf.patch(adapted(trainable_token_indices=[5, 6]))
-    assert_patch_changes_nothing(adapted(modules_to_save=["embed_tokens", "lm_head"]), tiny.batch())
-    merged = adapted(target_modules=["lm_head"]).merge_and_unload().requires_grad_()
-    assert_patch_changes_nothing(merged, tiny.batch())
-
-
 def with_weight(weight):
     model = tiny.model()
     model.lm_head.weight = torch.nn.Parameter(weight, requires_grad=False)

@@ -223,7 +223,7 @@ REFUSALS = [
     (GRPO, {"lin_weight": torch.zeros(0)}, "gather a ZeRO-3 placeholder"),
     (GRPO, {"lin_weight": torch.zeros(131 * 12)}, "lin_weight.shape: got [1572], want the whole"),
     (GRPO, {"lin_weight": torch.zeros(131, 24).to(torch.int8)}, "lin_weight.dtype: got int8"),
-    (GRPO, {"lin_weight": torch.nn.Linear(24, 131)}, "merge a LoRA adapter"),
+    (GRPO, {"lin_weight": torch.nn.Linear(24, 131)}, "Adapted for one with LoRA"),
     (GRPO, {"bias": torch.zeros(130)}, "bias.shape: got [130], want [131]"),
     (DPO, {"loss_type": "ipo"}, "loss_type: got 'ipo'"),
     (DPO, {"loss_type": "exo_pair"}, "label_smoothing: got 0, want a number in (0, 1)"),

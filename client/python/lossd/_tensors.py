@@ -40,7 +40,7 @@ def check(name: str, value: object) -> Tensor:
     """Refuses anything whose elements the core could not simply read."""
     if isinstance(value, torch.nn.Module):
         got = f"the module {type(value).__name__}"
-        want = "its weight; merge a LoRA adapter into the head first, as `.weight` leaves it out"
+        want = "its weight, or lossd.torch.Adapted for one with LoRA, which `.weight` leaves out"
     elif not isinstance(value, Tensor):
         got, want = type(value).__name__, "a tensor"
     elif _functorch.is_functorch_wrapped_tensor(value) or _functorch.is_legacy_batchedtensor(value):

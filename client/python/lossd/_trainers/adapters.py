@@ -82,10 +82,7 @@ def operands(
     if not names:
         return transform.of(hidden, weight, bias)
     kind = hidden.device.type
-    if torch.is_autocast_enabled(kind):
-        dtype = torch.get_autocast_dtype(kind)
-    else:
-        dtype = hidden.dtype
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
     if _is_lora(layer):
         parts = [_lora(layer, name, hidden) for name in names]
         for name in names:

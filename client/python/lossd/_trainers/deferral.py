@@ -29,7 +29,7 @@ class Deferral:
     @uncompiled
     def activate(self) -> contextlib.ExitStack:
         """Takes effect at once, and lasts until the end of a `with` block on the result."""
-        linear = head.linear_of(self.model)
+        outer, linear, _ = head.parts_of(self.model)
         # Accelerate wraps `forward` only to move tensors, which `head.with_weights` does too.
         forward = linear._old_forward if hasattr(linear, "_hf_hook") else linear.forward
         if getattr(forward, "__func__", None) is not torch.nn.Linear.forward:
@@ -40,7 +40,7 @@ class Deferral:
         # Replacing `forward` lets hooks on the head run, and see the deferred logits. An FSDP2 unit
         # is skipped with its hooks, which gather the weight: they run when the loss is computed.
         unit = head.fsdp2_unit_of(self.model)
-        owner, name = (linear, "forward") if unit is None else (unit, "_call_impl")
+        owner, name = (outer, "forward") if unit is None else (unit, "_call_impl")
         undo = contextlib.ExitStack()
         undo.enter_context(head.eager(self.model))
         undo.enter_context(replaced(owner, name, self._defer))
@@ -48,7 +48,12 @@ class Deferral:
         return undo
 
     @uncompiled
-    def _defer(self, input: Tensor) -> DeferredLogits:
+    def _defer(self, input: Tensor, adapter_names: object = None) -> DeferredLogits:
+        if adapter_names is not None:
+            raise InvalidArgumentError(
+                "adapter_names: got adapters that differ between rows, want the same for all; use "
+                "`set_adapter`"
+            )
         kind = input.device.type
         autocast = contextlib.nullcontext if kind == "meta" else _autocast_now(kind)
         transform = Transform(head.shape_of(self.model)[0])
@@ -157,7 +162,7 @@ class DryRun(Deferral):
 
     def run(self, forward: Callable[..., Any], **inputs: Tensor) -> Any:
         """The output of `forward(model, ...)`, or None if that needs more than hidden states."""
-        linear = head.linear_of(self.model)
+        linear = head.parts_of(self.model).linear
         with contextlib.ExitStack() as stack:
             for module in self.model.modules():
                 if linear not in module.modules():

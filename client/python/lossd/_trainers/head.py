@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from lossd._trainers import named
+from lossd._trainers import adapters, named
 from lossd._trainers.logits import Operands, Transform
 from lossd._trainers.patching import replaced
 from lossd.errors import InvalidArgumentError
@@ -73,14 +73,17 @@ def eager(model: Any) -> Iterator[None]:
         yield
 
 
-def linear_of(model: Any, adapters: list[str] | None = None) -> nn.Linear:
-    """The head in use now, or with these `adapters`. PEFT's `modules_to_save` gives each one."""
+def linear_of(model: Any, names: list[str] | None = None) -> nn.Linear:
+    """The head in use now, or with these adapters. PEFT's `modules_to_save` gives each one.
+
+    Its weight is all of it: for one that may have LoRA or trainable tokens, see `parts_of`.
+    """
     head = _uncompiled(model.get_output_embeddings())
     if _is_instance(head, "peft.utils.other", "ModulesToSaveWrapper"):
-        if adapters is None:
-            adapters = [] if head.disable_adapters else head.active_adapters
-        saved = bool(adapters) and all(name in head.modules_to_save for name in adapters)
-        head = _uncompiled(head.modules_to_save[adapters[0]] if saved else head.original_module)
+        if names is None:
+            names = [] if head.disable_adapters else head.active_adapters
+        saved = bool(names) and all(name in head.modules_to_save for name in names)
+        head = _uncompiled(head.modules_to_save[names[0]] if saved else head.original_module)
         if saved and named.is_freed(head):
             raise InvalidArgumentError(
                 f"the head of {type(model).__name__}: got a named head in `modules_to_save`, which "
@@ -91,6 +94,26 @@ def linear_of(model: Any, adapters: list[str] | None = None) -> nn.Linear:
         raise InvalidArgumentError(f"the head of {type(model).__name__}: {problem}")
     assert isinstance(head, nn.Linear)
     return head
+
+
+class Parts(NamedTuple):
+    outer: nn.Module  # whose `forward` gives the logits
+    linear: nn.Linear
+    layer: Any = None  # PEFT's, which adds LoRA or trainable tokens to `linear`
+
+
+def parts_of(model: Any) -> Parts:
+    """The head in use now."""
+    outer = _uncompiled(model.get_output_embeddings())
+    layer = adapters.layer_of(outer)
+    if layer is None:
+        return Parts(linear := linear_of(model), linear)
+    problem = _problem(layer.base_layer) or adapters.problem(layer)
+    if not problem and named.binding_of(layer.base_layer) is not None:
+        problem = "got an adapter on a named head, want the model's own; leave out `head=`"
+    if problem:
+        raise InvalidArgumentError(f"the head of {type(model).__name__}: {problem}")
+    return Parts(outer, layer.base_layer, layer)
 
 
 def reference_linear_of(model: Any) -> nn.Linear:
@@ -112,7 +135,7 @@ def stored(linear: Any, name: str) -> Any:
 
 def shape_of(model: Any) -> tuple[int, int]:
     """V and H. A `Linear`'s own attributes go stale when it is given another weight."""
-    linear = linear_of(model)
+    linear = parts_of(model).linear
     # FSDP keeps a weight flat between its passes.
     shape = () if parametrize.is_parametrized(linear, "weight") else linear.weight.shape
     return (shape[0], shape[1]) if len(shape) == 2 else (linear.out_features, linear.in_features)
@@ -122,16 +145,15 @@ def _problem(head: Any) -> str | None:
     if head is None:
         return "got none, want a language model with one, such as AutoModelForCausalLM gives"
     kind = f"{type(head).__module__}.{type(head).__name__}"
-    if kind.startswith("peft.") and "TrainableTokens" in kind:
+    if adapters.layer_of(head) is not None:
         return (
-            f"got trainable tokens ({kind}), which would never be trained, want a plain Linear; "
-            "drop `trainable_token_indices`, and name the embedding and the head in "
-            "`modules_to_save`"
+            f"got an adapter ({kind}), want a plain Linear, as only its weight is handed over "
+            f"here; train with lossd.hf.patch and Transformers' Trainer, or {adapters.MERGE_ADVICE}"
         )
     if kind.startswith("peft."):
         return (
-            f"got an adapter ({kind}), which would never be trained, want a plain Linear; move the "
-            "head from `target_modules` to `modules_to_save`, or call `merge_and_unload()`"
+            f"got an adapter ({kind}), want a plain Linear, or one with LoRA or trainable tokens; "
+            f"{adapters.MERGE_ADVICE}"
         )
     unquantised = "leave the head out of quantisation, as with `modules_to_not_convert`"
     if type(head).forward is not nn.Linear.forward:
@@ -178,7 +200,7 @@ def with_weights(
     A head that is an FSDP2 unit is called for this, with `compute` as its forward pass. FSDP2 then
     gathers the weight for both passes and averages its gradient, as for any layer.
     """
-    linear = linear_of(model)
+    outer, linear, layer = parts_of(model)
     results: list[Tensor] = []
 
     def forward(hidden: Tensor) -> tuple[Tensor, ...]:
@@ -188,13 +210,18 @@ def with_weights(
         else:
             with loaded(linear, hidden):
                 weight, bias = linear.weight, linear.bias
-                results.extend(compute(transform.of(hidden.to(weight.device), weight, bias)))
+                hidden = hidden.to(weight.device)
+                if layer is None:
+                    operands = transform.of(hidden, weight, bias)
+                else:
+                    operands = adapters.operands(layer, hidden, weight, bias, transform)
+                results.extend(compute(operands))
         return tuple(results)
 
     unit = fsdp2_unit_of(model)
     if unit is None:
         return forward(hidden)
-    with eager(model), replaced(linear, "forward", forward):
+    with eager(model), replaced(linear if unit is linear else outer, "forward", forward):
         type(unit)._call_impl(unit, hidden)
     # The unit's return value is not used, because FSDP2 may have cast it to its `output_dtype`.
     return tuple(results)
@@ -202,7 +229,7 @@ def with_weights(
 
 def fsdp2_unit_of(model: Any) -> nn.Module | None:
     """The FSDP2 unit that is the head, or None if the head belongs to a larger one."""
-    candidates = _uncompiled(model.get_output_embeddings()), linear_of(model)
+    candidates = _uncompiled(model.get_output_embeddings()), parts_of(model).linear
     return next(filter(is_fsdp2_unit, candidates), None)
 
 

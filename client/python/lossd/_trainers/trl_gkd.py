@@ -32,7 +32,7 @@ class _OutputDeferral(Deferral):
     """For logits that the model returns still deferred."""
 
     def _parameters(self) -> tuple[Tensor, ...]:
-        return tuple(each.view_as(each) for each in head.linear_of(self.model).parameters())
+        return tuple(each.view_as(each) for each in head.parts_of(self.model).outer.parameters())
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """The losses, as PyTorch modules and functions."""
 
+from lossd.torch._step import Adapted
 from lossd.torch.background import Pending, submit
 from lossd.torch.cross_entropy import (
     CrossEntropyLoss,
@@ -26,6 +27,7 @@ from lossd.torch.tracing import Report, Trace, execution
 
 __all__ = [
     "JSD",
+    "Adapted",
     "CrossEntropyLoss",
     "CrossEntropyOutput",
     "Divergence",

@@ -16,7 +16,19 @@ from lossd.errors import Error, InvalidArgumentError
 from lossd.torch import _derivatives, sampling, tracing
 from lossd.torch._compiler import uncompiled
 
-Weight = Tensor | Head
+
+class Adapted(NamedTuple):
+    """A weight [V, H] and r more columns [V, r], which are never put side by side in memory.
+
+    It stands in for the weight in any loss, whose hidden states then have H + r columns. For LoRA,
+    those are `cat([x, x @ A.T], -1)` and `adapter` is B. Either part may be frozen.
+    """
+
+    weight: Tensor | Head
+    adapter: Tensor
+
+
+Weight = Tensor | Head | Adapted
 
 
 class InputNames(NamedTuple):
@@ -25,6 +37,14 @@ class InputNames(NamedTuple):
     hidden: str
     weight: str = ""
     bias: str = ""
+
+    @property
+    def adapter(self) -> str:
+        return self.weight and f"{self.weight}_adapter"
+
+    @property
+    def all(self) -> tuple[str, ...]:
+        return (*self, self.adapter)
 
 
 @dataclasses.dataclass
@@ -175,7 +195,9 @@ class _Function(torch.autograd.Function):
         # Autograd raises if a saved tensor changes in place. Backward seldom reads a constant, such
         # as a teacher's weight, so those are kept apart with their versions. One that has changed
         # is withheld from the core, which raises only if it does need it.
-        ctx.saved_names = [n for n in needed if n in call.trained and not needed[n].is_inference()]
+        ctx.saved_names = [
+            n for n in needed if n in call.trained.all and not needed[n].is_inference()
+        ]
         ctx.save_for_backward(*(needed.pop(name) for name in ctx.saved_names))
         ctx.constants = {name: (value, _tensors.version(value)) for name, value in needed.items()}
         ctx.call, ctx.names, ctx.step = call, names, step
@@ -242,6 +264,14 @@ def _casts(
     return casts
 
 
+def _apart(given: Mapping[str, object], models: Sequence[InputNames]) -> Mapping[str, object]:
+    """With each adapter as an input of its own."""
+    for model in models:
+        if isinstance(head := given.get(model.weight), Adapted):
+            given = {**given, model.weight: head.weight, model.adapter: head.adapter}
+    return given
+
+
 @uncompiled
 def run(
     loss: dict[str, Any],
@@ -257,6 +287,7 @@ def run(
         models: the model that is trained, then perhaps a reference or a teacher.
         differentiable: the outputs that have a gradient.
     """
+    given = _apart(given, models)
     _derivatives.refuse_transforms()
     for options in loss.values():
         _derivatives.refuse_trainable_options(options)
@@ -268,7 +299,7 @@ def run(
         if (value is not None or name == trained.hidden) and name not in heads
     }
     if differentiable:
-        _derivatives.refuse_tangents({name: inputs[name] for name in trained if name in inputs})
+        _derivatives.refuse_tangents({name: inputs[name] for name in trained.all if name in inputs})
     casts = _casts(models, {**inputs, **heads})
     device = inputs[trained.hidden].device
     call = _Call(
@@ -283,7 +314,7 @@ def run(
         [model.weight for model in models],
     )
     if torch.is_grad_enabled() and differentiable:
-        for name in trained:
+        for name in trained.all:
             if name in inputs and inputs[name].requires_grad:
                 own = inputs[name].dtype
                 dtype = own if casts.get(name, own) == own else torch.float32
