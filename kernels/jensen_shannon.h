@@ -37,9 +37,12 @@ struct Mixture {
   LOSSD_HD MixtureRatios Fast(float log_p, float log_q) const {
     const float gap = log_p - log_q;
     const float smaller = FastExp(-fabsf(gap));  // over the larger probability
-    const float mixture = FastLog(gap < 0   ? beta * smaller + complement
-                                  : gap > 0 ? complement * smaller + beta
-                                            : smaller);
+    // Only the weights are selected. A choice between formulas would compile to a branch for each
+    // entry, across which a pack's exponentials cannot overlap.
+    const float of_smaller = gap < 0 ? beta : complement;
+    const float of_larger = gap < 0 ? complement : beta;
+    const float blend = of_smaller * smaller + of_larger;
+    const float mixture = FastLog(gap == 0 ? 1 : blend);
     return {fminf(gap, 0.0f) - mixture, fminf(-gap, 0.0f) - mixture};
   }
 
