@@ -92,7 +92,7 @@ format: .venv/installed
 	$(BIN)/ruff format --quiet
 	@clang-format -i $(call sources,h cc cu cuh)
 
-# The peers stay out of .venv, where the tests compare with another release of Liger-Kernel.
+# These peers stay out of .venv, as no test needs them.
 bench: build
 	$(BIN)/pip install --quiet --upgrade --no-deps --target build/peers --requirement bench/peers.txt
 	PYTHONPATH=build/peers $(BIN)/python bench/run.py $(BENCH)

@@ -66,6 +66,7 @@ class HeadStep : public LossStep {
     GemmNeeds needs{.trains = !gradients_.empty(), .rows = task().rows()};
     for (const auto& [name, gradient] : gradients_) needs.gradient_bytes += gradient.held_bytes();
     for (const Model* model : task().models()) {
+      if (model->weight.empty()) continue;
       const DType compute = inputs.at(model->hidden).dtype;
       const Matrix weight = MatrixOf(inputs.at(model->weight));
       if (weight.dtype != compute)

@@ -1,8 +1,5 @@
-// A step of a loss on given [N, V] matrices.
-//
-// Forward forms the gradient along with the value, for an upstream gradient of 1. Backward hands
-// that over if it was right. Otherwise it runs the kernel again, which costs about as much as
-// scaling would and rounds only once.
+// The steps of losses on given [N, V] matrices. Their kernels cover masked rows too, to write those
+// rows' zeros, so their arrays are indexed by position.
 
 #include <utility>
 
@@ -12,6 +9,7 @@
 #include "engine/losses/bad_step.h"
 #include "engine/scorers/bound_model.h"
 #include "kernels/rows/gradient.h"
+#include "kernels/rows/variation.h"
 
 namespace lossd {
 namespace {
@@ -20,8 +18,44 @@ class MatrixStep : public LossStep {
  public:
   using LossStep::LossStep;
 
- private:
+ protected:
   const std::string& input() const { return task().model.hidden; }
+
+  // One value for each position: its row's, or `masked`.
+  template <class T>
+  DeviceArray<T> ByPosition(const std::vector<T>& by_row, Backend& backend, T masked = {}) const {
+    std::vector<T> values(task().shape[0], masked);
+    for (int64_t row = 0; row < task().rows(); ++row) values[task().positions[row]] = by_row[row];
+    return {backend, values};
+  }
+
+  template <class T>
+  std::vector<T> LiveOf(const DeviceArray<T>& by_position, Backend& backend) const {
+    std::vector<T> values(task().shape[0]);
+    by_position.Download(backend, values);
+    for (int64_t row = 0; row < task().rows(); ++row) values[row] = values[task().positions[row]];
+    values.resize(task().rows());
+    return values;
+  }
+
+  v1::Report Report() const {
+    v1::Report report;
+    report.set_plan(v1::Execution::DIRECT);
+    report.set_kernels("rows");
+    report.set_rows(task().rows());
+    report.set_chunks(1);
+    return report;
+  }
+};
+
+// For a loss with the one output `loss`. Forward forms the gradient along with the value, for an
+// upstream gradient of 1. Backward hands that over if it was right. Otherwise it runs the kernel
+// again, which costs about as much as scaling would and rounds only once.
+class OneLossStep : public MatrixStep {
+ public:
+  using MatrixStep::MatrixStep;
+
+ private:
   bool has_terms() const { return task().outputs.at("loss").shape.size() == 2; }
 
   EngineResult RunForward(const Call& call) override {
@@ -58,19 +92,12 @@ class MatrixStep : public LossStep {
     return {{{{input(), gradient}}, Report()}};
   }
 
-  // The kernels cover masked rows too, to write their zeros.
   void Run(const Call& call, const std::vector<RowGrad>& row_grads, const Matrix& upstream,
            const Matrix& terms, const Matrix& gradient, bool fetch) {
     Backend& backend = call.backend;
     const Matrix x = MatrixOf(OnBackend(call.inputs, input(), backend));
-    std::vector<int32_t> all_targets(x.rows, -1);
-    std::vector<RowGrad> all_grads(x.rows);
-    for (int64_t row = 0; row < task().rows(); ++row) {
-      all_targets[task().positions[row]] = task().targets[row];
-      all_grads[task().positions[row]] = row_grads[row];
-    }
-    const DeviceArray targets(backend, all_targets);
-    const DeviceArray grads(backend, all_grads);
+    const DeviceArray targets = ByPosition(task().targets, backend, -1);
+    const DeviceArray grads = ByPosition(row_grads, backend);
     if (task().kind == Task::Kind::kLogits) {
       const DeviceArray weights(backend, task().class_weights);
       const DeviceArray<RowStats> stats(backend, x.rows);
@@ -87,32 +114,58 @@ class MatrixStep : public LossStep {
     }
   }
 
-  template <class T>
-  std::vector<T> LiveOf(const DeviceArray<T>& by_position, Backend& backend) const {
-    std::vector<T> values(task().shape[0]);
-    by_position.Download(backend, values);
-    for (int64_t row = 0; row < task().rows(); ++row) values[row] = values[task().positions[row]];
-    values.resize(task().rows());
-    return values;
-  }
-
-  v1::Report Report() const {
-    v1::Report report;
-    report.set_plan(v1::Execution::DIRECT);
-    report.set_kernels("rows");
-    report.set_rows(task().rows());
-    report.set_chunks(1);
-    return report;
-  }
-
   Tensor unit_gradient_;
+};
+
+// For a student's logits beside a teacher's. Forward leaves each row's logp in Scores::stats and
+// its total variation distance in Scores::sums, and keeps what lets Backward take one pass.
+class VariationStep : public MatrixStep {
+ public:
+  using MatrixStep::MatrixStep;
+
+ private:
+  EngineResult RunForward(const Call& call) override {
+    const DeviceArray targets = ByPosition(task().targets, call.backend, -1);
+    const DeviceArray<VariationStats> stats(call.backend, task().shape[0]);
+    call.backend.Run(VariationRows{PairOf(call, targets), stats.data()});
+    stats_ = LiveOf(stats, call.backend);
+    Scores& scores = *formula_.scores();
+    for (const VariationStats& row : stats_) {
+      scores.stats.push_back({.logp = row.logp, .entropy = row.sums.entropy});
+      scores.sums.push_back(row.sums.distance);
+    }
+    EngineResult result{loss_->Outputs(scores), Report()};
+    Inspect(*loss_, result.outputs, scores);
+    return result;
+  }
+
+  EngineGradients RunBackward(const Call& call, const TensorMap& upstream) override {
+    Backend& backend = call.backend;
+    const DeviceArray grads = ByPosition(formula_.RowGrads(upstream, backend), backend);
+    const DeviceArray targets = ByPosition(task().targets, backend, -1);
+    const DeviceArray stats = ByPosition(stats_, backend);
+    const Tensor gradient = Allocated(backend, gradients_.at(input()));
+    backend.Run(
+        VariationGradient{PairOf(call, targets), stats.data(), grads.data(), MatrixOf(gradient)});
+    return {{{{input(), gradient}}, Report()}};
+  }
+
+  LogitPair PairOf(const Call& call, const DeviceArray<int32_t>& targets) const {
+    return {MatrixOf(OnBackend(call.inputs, input(), call.backend)),
+            MatrixOf(OnBackend(call.inputs, task().other->hidden, call.backend)), targets.data()};
+  }
+
+  std::vector<VariationStats> stats_;  // by row
 };
 
 }  // namespace
 
 std::shared_ptr<LossStep> MakeMatrixStep(std::unique_ptr<Loss> loss, const Request& request,
                                          std::shared_ptr<Workspace> workspace) {
-  return std::make_shared<MatrixStep>(std::move(loss), request, std::move(workspace));
+  if (loss->task().kind == Task::Kind::kLogits && loss->task().other) {
+    return std::make_shared<VariationStep>(std::move(loss), request, std::move(workspace));
+  }
+  return std::make_shared<OneLossStep>(std::move(loss), request, std::move(workspace));
 }
 
 }  // namespace lossd

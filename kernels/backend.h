@@ -17,13 +17,14 @@ namespace lossd {
 // kernels that it runs. kernels/rows, kernels/sparse and kernels/sets define them.
 template <class Kernel>
 struct Staged;
-using RowKernel =
-    std::variant<const struct CombineRows*, const struct ScoreLogits*, const struct RefineRows*,
-                 const struct DifferentiateLogits*, const struct SetTargets*,
-                 const struct SplitRows*, const struct FindLowBits*, const struct UnmaskTargets*,
-                 const struct RescaleKept*, const struct CrossEntropyRows*,
-                 const struct PairwiseRows*, const struct DistilRows*, const struct DistilTile*,
-                 const Staged<ScoreLogits>*, const Staged<RefineRows>*, const Staged<DistilRows>*>;
+using RowKernel = std::variant<
+    const struct CombineRows*, const struct ScoreLogits*, const struct RefineRows*,
+    const struct DifferentiateLogits*, const struct SetTargets*, const struct SplitRows*,
+    const struct FindLowBits*, const struct UnmaskTargets*, const struct RescaleKept*,
+    const struct CrossEntropyRows*, const struct PairwiseRows*, const struct DistilRows*,
+    const struct DistilTile*, const struct SoftLabelRows*, const struct SoftLabelTile*,
+    const struct VariationRows*, const struct VariationGradient*, const Staged<ScoreLogits>*,
+    const Staged<RefineRows>*, const Staged<DistilRows>*, const Staged<SoftLabelRows>*>;
 using SparseKernel =
     std::variant<const struct DrawPicks*, const struct PackPicks*, const struct WeighPicks*,
                  const struct SortByColumn*, const struct SparseProduct*, const struct AddSquare*>;

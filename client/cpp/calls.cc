@@ -84,6 +84,20 @@ Request Grpo(const v1::GrpoOptions& options, const ModelInputs& policy, const Gr
       .Done();
 }
 
+Request ScoreCentering(const v1::ScoreCenteringOptions& options, const ModelInputs& policy,
+                       const ScoreCenteringInputs& inputs) {
+  return Builder(&Loss::mutable_score_centering, options)
+      .Models(policy)
+      .Input("selected_token_ids", inputs.selected_token_ids)
+      .Input("attention_mask", inputs.attention_mask)
+      .Input("advantages", inputs.advantages)
+      .Input("sampler_token_logps", inputs.sampler_token_logps)
+      .Input("sampler_topk_ids", inputs.sampler_topk_ids)
+      .Input("sampler_topk_logps", inputs.sampler_topk_logps)
+      .Input("num_items_in_batch", inputs.num_items_in_batch)
+      .Done();
+}
+
 Request Dpo(const v1::DpoOptions& options, const ModelInputs& policy, const Tensor& target,
             const std::optional<ModelInputs>& reference) {
   return Builder(&Loss::mutable_dpo, options)
@@ -153,6 +167,26 @@ Request LinearJsd(const v1::LinearJsdOptions& options, const ModelInputs& studen
       .Done();
 }
 
+Request LinearKlDiv(const v1::LinearKlDivOptions& options, const ModelInputs& student,
+                    const Tensor& target, const Maybe& shift_labels) {
+  return Builder(&Loss::mutable_linear_kl_div, options)
+      .Models(student)
+      .Input("target", target)
+      .Input("shift_labels", shift_labels)
+      .Done();
+}
+
+Request TopKDistillation(const v1::TopKDistillationOptions& options, const ModelInputs& student,
+                         const TeacherTopK& teacher, const Maybe& shift_labels) {
+  return Builder(&Loss::mutable_top_k_distillation, options)
+      .Models(student)
+      .Input("teacher_ids", teacher.ids)
+      .Input("teacher_logp", teacher.logp)
+      .Input("teacher_rest_logp", teacher.rest_logp)
+      .Input("shift_labels", shift_labels)
+      .Done();
+}
+
 Request Divergence(const v1::DivergenceOptions& options, const ModelInputs& student,
                    const ModelInputs& teacher, const Maybe& mask) {
   return Builder(&Loss::mutable_divergence, options)
@@ -192,6 +226,15 @@ Request Tvd(const v1::TvdOptions& options, const Tensor& p, const Tensor& q,
       .Input("p", p, true)
       .Input("q", q)
       .Input("shift_labels", shift_labels)
+      .Done();
+}
+
+Request CeTvd(const v1::CeTvdOptions& options, const Tensor& student_logits,
+              const Tensor& teacher_logits, const Tensor& target) {
+  return Builder(&Loss::mutable_ce_tvd, options)
+      .Input("student_logits", student_logits, true)
+      .Input("teacher_logits", teacher_logits)
+      .Input("target", target)
       .Done();
 }
 

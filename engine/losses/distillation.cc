@@ -2,8 +2,10 @@
 
 #include <fmt/core.h>
 
+#include "base/fail.h"
 #include "engine/losses/options.h"
 #include "engine/losses/registry.h"
+#include "lossd/v1/telemetry.pb.h"
 
 namespace lossd {
 namespace {
@@ -13,7 +15,7 @@ class RowValueLoss : public Loss {
  public:
   void Differentiate(const std::string& /*output*/, RowRange rows, const Scores& /*scores*/,
                      std::span<RowGrad> grads) const override {
-    const float share = task_.reduced() ? 1 / AtLeastOne(task_.rows()) : 1;
+    const float share = Share();
     for (int64_t row = rows.begin; row < rows.end; ++row) grads[row].value = share;
   }
 
@@ -21,6 +23,18 @@ class RowValueLoss : public Loss {
   explicit RowValueLoss(double beta) {
     task_.kind = Task::Kind::kDistil;
     task_.distillation.mixture = Mixture::Of(beta);
+  }
+
+  // That multiple.
+  virtual double Share() const { return task_.reduced() ? 1 / AtLeastOne(task_.rows()) : 1; }
+
+  // Reads a teacher whose vocabulary may be padded wider than the student's.
+  void ReadWiderTeacher(Inputs& inputs) {
+    inputs.ReadOther(task_, true);
+    if (task_.other->vocab == task_.model.vocab) return;
+    inputs.Warn(fmt::format(
+        "teacher_weight: has {} rows to the student's {}, whose logits are padded with zeros",
+        task_.other->vocab, task_.model.vocab));
   }
 
   double Mean(const Scores& scores, float DistilStats::*field) const {
@@ -45,15 +59,10 @@ class Distil : public RowValueLoss {
   Distil(const v1::DistillationOptions& options, Inputs& inputs, bool cosine)
       : RowValueLoss(options.beta()) {
     inputs.ReadModel(task_, 2);
-    inputs.ReadOther(task_, true);
+    ReadWiderTeacher(inputs);
     // The hard loss is taken before any transform.
     inputs.RequirePlainHead("`divergence` takes any");
     task_.AddOutputs({"soft_loss", "hard_loss"});
-    if (task_.other->vocab > task_.model.vocab) {
-      inputs.Warn(fmt::format(
-          "teacher_weight: has {} rows to the student's {}, whose logits are padded with zeros",
-          task_.other->vocab, task_.model.vocab));
-    }
     AddLabelledRows(task_, inputs, "true_labels", options.ignore_index());
     task_.distillation.cosine = cosine;
     task_.distillation.soft_weight = options.weight_soft_loss();
@@ -97,6 +106,46 @@ class LinearJsd : public RowValueLoss {
   }
 };
 
+// KL divergence from given probabilities. kernels/rows/soft_labels.h has its sums.
+class LinearKlDiv : public RowValueLoss {
+ public:
+  static Roles Declare(const v1::LinearKlDivOptions& /*options*/) {
+    return {{"student_input", "student_weight"}, {"target"}, "temperature"};
+  }
+
+  static void Check(const v1::LinearKlDivOptions& options, Warnings& /*warnings*/) {
+    if (options.reduction() == v1::Terms::NONE) {
+      Refuse("reduction: got 'none', want 'batchmean', 'mean' or 'sum' through a head");
+    }
+  }
+
+  LinearKlDiv(const v1::LinearKlDivOptions& options, Inputs& inputs)
+      : RowValueLoss(0), reduction_(options.reduction()) {
+    inputs.ReadModel(task_, 2);
+    inputs.ReadOther(task_);
+    AddRowsMaskedByLabels(task_, inputs, "shift_labels", options.ignore_index());
+    task_.distillation.floor = options.eps();
+  }
+
+  TensorMap Outputs(const Scores& scores) const override {
+    const double sum = SumOverRows([&](int64_t row) { return scores.distil[row].soft; });
+    return {{"loss", Scalar(Share() * sum)}};
+  }
+
+  v1::Training Observe(const Scores& scores) const override {
+    if (reduction_ != v1::Terms::SUM) return Loss::Observe(scores);
+    return ObserveWith(Mean(scores, &DistilStats::soft), scores);
+  }
+
+ private:
+  double Share() const override {
+    if (reduction_ == v1::Terms::SUM) return 1;
+    return RowValueLoss::Share() / (reduction_ == v1::Terms::MEAN ? task_.model.vocab : 1);
+  }
+
+  v1::Terms::Reduction reduction_;
+};
+
 // The soft loss per token, with the reduction left to the trainer.
 class Divergence : public RowValueLoss {
  public:
@@ -114,7 +163,7 @@ class Divergence : public RowValueLoss {
 
   Divergence(const v1::DivergenceOptions& options, Inputs& inputs) : RowValueLoss(options.beta()) {
     inputs.ReadModel(task_, 0);
-    inputs.ReadOther(task_);
+    ReadWiderTeacher(inputs);
     AddUnmaskedRows(task_, inputs, "mask", "");
     task_.outputs = {{"divergence", {.shape = task_.shape, .differentiable = true}},
                      {"entropy", {task_.shape}}};
@@ -132,6 +181,7 @@ class Divergence : public RowValueLoss {
 const LossKind kinds::kDistilJsd = KindOf<Distil, &v1::Loss::distil_jsd, false>();
 const LossKind kinds::kDistilCosine = KindOf<Distil, &v1::Loss::distil_cosine, true>();
 const LossKind kinds::kLinearJsd = KindOf<LinearJsd, &v1::Loss::linear_jsd>();
+const LossKind kinds::kLinearKlDiv = KindOf<LinearKlDiv, &v1::Loss::linear_kl_div>();
 const LossKind kinds::kDivergence = KindOf<Divergence, &v1::Loss::divergence>();
 
 }  // namespace lossd

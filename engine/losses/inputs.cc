@@ -161,6 +161,14 @@ void Inputs::ReadOther(Task& task, bool may_be_wider) {
     Refuse("{}.shape: got {}, want the positions of {}, {}", names.hidden, Describe(hidden.shape),
            task.model.hidden, Describe(task.shape));
   }
+  if (names.weight.empty()) {
+    if (hidden.cols() != task.model.vocab) {
+      Refuse("{}.shape: got {}, want a column for each of the {} rows of {}", names.hidden,
+             Describe(hidden.shape), task.model.vocab, task.model.weight);
+    }
+    task.other = Model{.hidden = names.hidden, .vocab = hidden.cols()};
+    return;
+  }
   const Model other = ReadHead(names, hidden);
   if (other.vocab < task.model.vocab || (other.vocab > task.model.vocab && !may_be_wider)) {
     Refuse("{}.shape[0]: got {}, want {}{} as in {}", names.weight, other.vocab,

@@ -61,6 +61,7 @@ class Inputs {
   // Sets task.model and task.shape. `rank` is that of the hidden states, or 0 for any.
   void ReadModel(Task& task, int rank);
   // Sets task.other, for the same positions and, unless it may be wider, the same vocabulary.
+  // Without a weight among its roles, it is a given matrix with a column for each token.
   void ReadOther(Task& task, bool may_be_wider = false);
   // For a loss on given [N, V] matrices: sets task.model, task.shape and perhaps task.other.
   void ReadMatrices(Task& task);

@@ -65,8 +65,8 @@ struct TokenSets {
 struct Task {
   enum class Kind {
     kSoftmax,   // RowStats of `model`, and logp of the reference `other` if there is one
-    kDistil,    // DistilStats of `model` against the teacher `other`
-    kLogits,    // RowStats of the logits `model.hidden`
+    kDistil,    // DistilStats of `model` against the teacher `other`, a head or probabilities
+    kLogits,    // RowStats of the logits `model.hidden`, and their total variation from `other`'s
     kPairwise,  // row sums of the terms of `model.hidden` and `other->hidden`
   };
   Kind kind = Kind::kSoftmax;

@@ -24,6 +24,10 @@ const LossKind& Find(const v1::Loss& options) {
       {v1::Loss::kKlDiv, &kinds::kKlDiv},
       {v1::Loss::kJsd, &kinds::kJsd},
       {v1::Loss::kTvd, &kinds::kTvd},
+      {v1::Loss::kLinearKlDiv, &kinds::kLinearKlDiv},
+      {v1::Loss::kCeTvd, &kinds::kCeTvd},
+      {v1::Loss::kTopKDistillation, &kinds::kTopKDistillation},
+      {v1::Loss::kScoreCentering, &kinds::kScoreCentering},
   };
   const auto found = table.find(options.kind_case());
   if (found == table.end()) Refuse("loss: got nothing, want one kind of loss, such as grpo");

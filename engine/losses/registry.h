@@ -45,7 +45,8 @@ constexpr LossKind KindOf() {
 
 namespace kinds {
 extern const LossKind kLogprobs, kGrpo, kDpo, kCpo, kSimpo, kOrpo, kKto, kLinearCrossEntropy,
-    kDistilJsd, kDistilCosine, kLinearJsd, kDivergence, kCrossEntropy, kKlDiv, kJsd, kTvd;
+    kDistilJsd, kDistilCosine, kLinearJsd, kDivergence, kCrossEntropy, kKlDiv, kJsd, kTvd,
+    kLinearKlDiv, kCeTvd, kTopKDistillation, kScoreCentering;
 }
 
 }  // namespace lossd

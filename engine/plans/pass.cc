@@ -78,7 +78,8 @@ double Pass::GradientFlops(int64_t rows) const {
 
 double ForwardPass::ScoringFlops() const {
   if (!scorer.costs().scores_densely) return 0;
-  const int64_t other = task.other ? Elements(inputs.at(task.other->weight).shape) : 0;
+  const bool has_head = task.other && !task.other->weight.empty();
+  const int64_t other = has_head ? Elements(inputs.at(task.other->weight).shape) : 0;
   return GemmFlops(rows()) + 2.0 * rows() * other;
 }
 

@@ -2,30 +2,15 @@
 
 #include <algorithm>
 
-#include "base/fail.h"
-#include "engine/scorers/scorer.h"
+#include "engine/scorers/row_value_scorer.h"
 #include "kernels/rows/across.h"
 
 namespace lossd {
 namespace {
 
-GemmSettings Unfused(GemmSettings settings) {
-  settings.kernels = v1::Execution::BLAS;
-  return settings;
-}
-
-class DistilScorer : public Scorer {
+class DistilScorer : public RowValueScorer {
  public:
-  explicit DistilScorer(const ScorerInputs& in)
-      : in_(in),
-        student_(in.task.model, in.task, in.tensors, in.backend, Unfused(in.settings), in.context) {
-    if (in.settings.kernels == v1::Execution::FUSED) {
-      Refuse("execution.kernels: got FUSED, want BLAS or BEST for distillation");
-    }
-  }
-
-  const BoundModel& model() const override { return student_; }
-  const char* kernels() const override { return in_.backend.name(); }
+  explicit DistilScorer(const ScorerInputs& in) : RowValueScorer(in) {}
 
   ScorerCosts costs() const override {
     const int64_t hidden = student_.row_bytes() + teacher_model().row_bytes();
@@ -60,48 +45,16 @@ class DistilScorer : public Scorer {
                                    col, stats.from(first), nullptr, second});
       }
     }
-    in_.scores.distil.resize(in_.task.rows());
-    Pending pending;
-    pending.Add(stats.buffer(), std::span(in_.scores.distil).subspan(rows.begin, rows.size()));
-    return pending;
-  }
-
-  // Logits that are not finite need not show in the statistics.
-  bool IsFinite(int32_t /*row*/) const override { return false; }
-  bool KeptServes(int32_t /*row*/, const RowGrad& /*grad*/) const override { return true; }
-  bool Rewrites(const Selection& /*selection*/) const override { return false; }
-
-  Factors Complete(const Selection& selection, const Kept& /*kept*/, int64_t /*served*/,
-                   int64_t /*block_rows*/) override {
-    return *HiddenFactors(selection);
-  }
-
-  std::optional<Factors> HiddenFactors(const Selection& selection) const override {
-    std::vector<float> factors(selection.size());
-    for (int64_t i = 0; i < selection.size(); ++i) {
-      factors[i] = selection.grads[i].value * in_.scores.distil[selection.rows[i]].kept_scale;
-    }
-    return Factors{factors, factors};
+    return ResultsOf(rows, stats);
   }
 
   Tiles Recompute(const Selection& selection) override {
-    std::vector<DistilStats> stats;
-    std::vector<int32_t> targets;
-    std::vector<float> scales;
-    float largest = 0;
-    for (int64_t i = 0; i < selection.size(); ++i) {
-      stats.push_back(in_.scores.distil[selection.rows[i]]);
-      targets.push_back(in_.task.targets[selection.rows[i]]);
-      scales.push_back(selection.grads[i].value);
-      largest = MaxFinite(largest, scales.back() * stats.back().bound);
-    }
-    const float unit = UnitFor(largest);
-    for (float& scale : scales) scale /= unit;
-    const std::vector units(selection.size(), unit);
-    return {{units, units},
-            [this, teacher_rows = teacher_model().Rows(selection.rows),
-             stats = DeviceArray(in_.backend, stats), targets = student_.ColumnsOf(targets),
-             scales = DeviceArray(in_.backend, scales)](
+    std::vector<int32_t> targets(selection.size());
+    for (int64_t i = 0; i < selection.size(); ++i) targets[i] = in_.task.targets[selection.rows[i]];
+    const TileInputs tile = TileInputsOf(selection);
+    return {tile.factors,
+            [this, teacher_rows = teacher_model().Rows(selection.rows), stats = tile.stats,
+             targets = student_.ColumnsOf(targets), scales = tile.scales](
                 int64_t first_row, const Matrix& x, int64_t first_col, const Matrix& out) mutable {
               const Scratch student = student_.Products(x, first_col, out.cols);
               const Scratch teacher = teacher_model().Products(
@@ -116,8 +69,7 @@ class DistilScorer : public Scorer {
   // Bound on first use: a Backward from the kept matrix works even if the teacher has been freed.
   const BoundModel& teacher_model() const {
     if (!teacher_) {
-      teacher_.emplace(*in_.task.other, in_.task, in_.tensors, in_.backend, Unfused(in_.settings),
-                       in_.context);
+      teacher_.emplace(*in_.task.other, in_.task, in_.tensors, in_.backend, Unfused(), in_.context);
     }
     return *teacher_;
   }
@@ -135,14 +87,13 @@ class DistilScorer : public Scorer {
                 in_.task.model.vocab == in_.task.other->vocab};
   }
 
-  ScorerInputs in_;
-  BoundModel student_;
   mutable std::optional<BoundModel> teacher_;
 };
 
 }  // namespace
 
 std::unique_ptr<Scorer> MakeDistilScorer(const ScorerInputs& inputs) {
+  if (inputs.task.other->weight.empty()) return MakeSoftLabelScorer(inputs);
   return std::make_unique<DistilScorer>(inputs);
 }
 

@@ -43,11 +43,30 @@ struct LogprobsInputs {
   Maybe support_ids = {};
 };
 
+struct ScoreCenteringInputs {
+  Tensor selected_token_ids;
+  Tensor attention_mask;
+  Tensor advantages;
+  Tensor sampler_token_logps;
+  Tensor sampler_topk_ids;
+  Tensor sampler_topk_logps;
+  Maybe num_items_in_batch = {};
+};
+
+// A teacher's likeliest tokens, their log-probabilities, and perhaps that of all the others.
+struct TeacherTopK {
+  Tensor ids;
+  Tensor logp;
+  Maybe rest_logp = {};
+};
+
 Request Logprobs(const v1::LogprobsOptions& options, const ModelInputs& model, const Tensor& ids,
                  const Maybe& mask = {});
 Request Logprobs(const v1::LogprobsOptions& options, const ModelInputs& model, const Tensor& ids,
                  const Maybe& mask, const LogprobsInputs& inputs);
 Request Grpo(const v1::GrpoOptions& options, const ModelInputs& policy, const GrpoInputs& inputs);
+Request ScoreCentering(const v1::ScoreCenteringOptions& options, const ModelInputs& policy,
+                       const ScoreCenteringInputs& inputs);
 
 Request Dpo(const v1::DpoOptions& options, const ModelInputs& policy, const Tensor& target,
             const std::optional<ModelInputs>& reference = {});
@@ -68,6 +87,10 @@ Request DistilCosine(const v1::DistillationOptions& options, const ModelInputs& 
                      const ModelInputs& teacher, const Tensor& true_labels);
 Request LinearJsd(const v1::LinearJsdOptions& options, const ModelInputs& student,
                   const ModelInputs& teacher, const Maybe& shift_labels = {});
+Request LinearKlDiv(const v1::LinearKlDivOptions& options, const ModelInputs& student,
+                    const Tensor& target, const Maybe& shift_labels = {});
+Request TopKDistillation(const v1::TopKDistillationOptions& options, const ModelInputs& student,
+                         const TeacherTopK& teacher, const Maybe& shift_labels = {});
 Request Divergence(const v1::DivergenceOptions& options, const ModelInputs& student,
                    const ModelInputs& teacher, const Maybe& mask = {});
 
@@ -79,5 +102,7 @@ Request Jsd(const v1::JsdOptions& options, const Tensor& log_q, const Tensor& lo
             const Maybe& shift_labels = {});
 Request Tvd(const v1::TvdOptions& options, const Tensor& p, const Tensor& q,
             const Maybe& shift_labels = {});
+Request CeTvd(const v1::CeTvdOptions& options, const Tensor& student_logits,
+              const Tensor& teacher_logits, const Tensor& target);
 
 }  // namespace lossd::calls

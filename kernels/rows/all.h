@@ -7,5 +7,7 @@
 #include "kernels/rows/pairwise.h"
 #include "kernels/rows/refine.h"
 #include "kernels/rows/score.h"
+#include "kernels/rows/soft_labels.h"
 #include "kernels/rows/split.h"
 #include "kernels/rows/staged.h"
+#include "kernels/rows/variation.h"

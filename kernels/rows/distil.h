@@ -16,6 +16,7 @@ struct Distillation {
   float soft_weight = 1;
   float hard_weight = 0;
   bool hard = false;  // whether rows have targets
+  float floor = 0;    // for a teacher of given probabilities: see soft_labels.h
 };
 
 // A running log-sum-exp. The sum leaves out the largest entry's term, which is 1, so that a
@@ -63,8 +64,14 @@ struct DistilStats {
   LogSum teacher;
   LogSum raw;
   float of_student;  // Jensen-Shannon: sum of q * dJS/dq. Cosine: the factor on s.
-  float of_teacher;  // Cosine: the factor on t.
-  float of_others;   // Jensen-Shannon: `of_student` without the dominant entry.
+  float of_teacher;  // Cosine: the factor on t. Given probabilities: their sum.
+  float of_others;   // Either of those two sums, without the dominant entry.
+
+  // Sets kept_scale from `bound`. Only fp16 needs its range. Equal scales spare the other types a
+  // rounding of the hidden states.
+  LOSSD_HD void ScaleFor(DType kept) {
+    kept_scale = kept == DType::kF16 && bound > 1e-20f ? bound / kHeadroom : 1;
+  }
 
   // Whether the student gives this entry most of its mass. No rounding of the logits changes the
   // answer, as the row must give one entry 78% and this entry need only have half.
@@ -355,9 +362,7 @@ struct DistilRows {
     result.bound =
         fabsf(pair.kind.hard_weight) +
         fabsf(pair.kind.soft_weight * pair.student_options.transform.gain()) * soft_bound;
-    // Only fp16 needs its range. Equal scales spare the others a rounding of the hidden states.
-    const bool rescale = kept.dtype == DType::kF16 && result.bound > 1e-20f;
-    result.kept_scale = rescale ? result.bound / kHeadroom : 1;
+    result.ScaleFor(kept.dtype);
     if (team.leader()) stats[row] = result;
     if (kept) {
       pair.Differentiate(team, row, result, 1 / result.kept_scale, pair.targets[row], kept[row]);

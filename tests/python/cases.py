@@ -15,9 +15,9 @@ MATRICES = {
         for model in ("student", "teacher")
         for part in ("input", "hidden", "weight", "bias")
     ),
-    *("y_pred", "y_true", "log_q", "log_p", "p", "q"),
+    *("y_pred", "y_true", "log_q", "log_p", "p", "q", "student_logits", "teacher_logits"),
 }
-WITHOUT_HEAD = {"CrossEntropyLoss", "KLDIVLoss", "JSD", "TVDLoss"}
+WITHOUT_HEAD = {"CrossEntropyLoss", "KLDIVLoss", "JSD", "TVDLoss", "FusedCETVDLoss"}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Relative L2. Each of up to three roundings costs 1.7e-3 in bf16, 2e-4 in fp16.
 GRADIENT_ERROR = {torch.float32: 5e-5, torch.bfloat16: 5e-3, torch.float16: 1e-3}
@@ -27,7 +27,9 @@ def flatten(result):
     if isinstance(result, torch.Tensor):
         return [result]
     if dataclasses.is_dataclass(result):
-        result = vars(result).values()
+        result = vars(result)
+    if isinstance(result, dict):
+        result = result.values()
     return [tensor for part in result if part is not None for tensor in flatten(part)]
 
 
@@ -60,6 +62,15 @@ class Case:
     trained: tuple
     # One for each output that gets a gradient, in order. None for a scalar loss.
     upstream: list | None = None
+
+    @property
+    def distils(self):
+        """Whether it compares whole rows of a head's logits, which no fused kernel stores."""
+        return "teacher_weight" in self.inputs or self.name == "FusedLinearKLDivLoss"
+
+    @property
+    def scores_sets(self):
+        return "teacher_ids" in self.inputs or "sampler_topk_ids" in self.inputs
 
     def to(self, device, dtype):
         """Rounds the matrices to `dtype`, so that the reference sees the same numbers."""

@@ -1,5 +1,6 @@
 """Seeded random cases for every loss, with random options."""
 
+import math
 import random
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 
 import reference
 from cases import Case
+from lossd.torch import ISCorrection
 
 GRPO_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo", "cispo", "sapo", "vespo")
 DPO_TYPES = (
@@ -316,6 +318,91 @@ class Draw:
     def TVDLoss(self):
         inputs = {"p": self.matrix().softmax(-1), "q": self.matrix().softmax(-1)}
         return self.terms("TVDLoss", {}, inputs | self.shift_labels())
+
+    def FusedLinearKLDivLoss(self):
+        student = self.model(("student_input", "student_weight", ""), self.flat, biased=False)
+        # Stored probabilities have zeros, and need not add up to 1.
+        target = self.matrix().softmax(-1) * self.one_of(1.0, 0.8)
+        target[:, 1::5] = 0
+        options = {
+            "reduction": self.one_of("batchmean", "sum", "mean"),
+            "temperature": self.one_of(1.0, 1.6),
+            "eps": self.one_of(1e-10, 1e-4),
+        }
+        inputs = student | {"target": target.to(self.one_of(torch.float32, torch.bfloat16))}
+        return self.case("FusedLinearKLDivLoss", options, inputs | self.shift_labels())
+
+    def FusedCETVDLoss(self):
+        student, teacher = self.matrix(), self.matrix()
+        teacher[1] = student[1]  # Every entry ties.
+        teacher[2, 1::3] = -torch.inf
+        inputs = {"student_logits": student, "teacher_logits": teacher}
+        ce, tvd = self.normal(*self.flat), self.normal(*self.flat)
+        upstream = self.one_of([ce, tvd], [ce, tvd], [ce], [None, tvd])
+        return self.case(
+            "FusedCETVDLoss", {}, inputs | {"target": self.labels(self.flat)}, upstream
+        )
+
+    def top_k(self, hidden, weight, bias, temperature):
+        """A nearby model's log-probabilities, and its likeliest ids with padding and repeats."""
+        z = reference.logits(hidden, weight, bias, temperature)
+        log_p = (z + self.normal(*z.shape, scale=0.4)).log_softmax(-1)
+        ids = log_p.topk(min(self.one_of(1, 5, 40), self.sizes.vocab)).indices
+        ids = torch.cat([ids, ids[..., :2]], -1)
+        ids = ids[..., torch.randperm(ids.shape[-1], generator=self.generator)]
+        ids = torch.where(self.normal(*ids.shape) > 1, -1, ids)
+        ids[0, 1] = -1
+        logp = torch.where(ids < 0, torch.nan, log_p.gather(-1, ids.clamp(min=0)))
+        return log_p, ids.to(self.one_of(torch.int64, torch.int32)), logp
+
+    def FusedLinearTopKDistillationLoss(self):
+        options = {
+            "beta": self.one_of(0.0, 0.3, 1.0),
+            "temperature": self.one_of(1.0, 1.6),
+            "reduction": self.one_of("mean", "mean", "sum", "none"),
+        }
+        names = ("student_input", "student_weight", "student_bias")
+        student = self.model(names, self.grid)
+        log_p, ids, logp = self.top_k(*map(student.get, names), options["temperature"])
+        inside = (torch.arange(self.sizes.vocab) == ids[..., None]).any(-2)
+        inputs = student | {
+            "teacher_ids": ids,
+            "teacher_logp": logp,
+            "shift_labels": self.one_of(None, self.labels(self.grid)),
+            "teacher_rest_logp": self.one_of(
+                None, log_p.masked_fill(inside, -torch.inf).logsumexp(-1)
+            ),
+        }
+        upstream = [self.normal(*self.grid)] if options["reduction"] == "none" else None
+        return self.case("FusedLinearTopKDistillationLoss", options, inputs, upstream)
+
+    def FusedLinearScoreCenteringLoss(self):
+        band = ISCorrection(
+            *self.one_of((0.7, 1.3), (0.7, 1.3), (0.0, 1.2), (0.8, math.inf)),
+            self.one_of("drop", "clamp"),
+            self.one_of("both", "ppo"),
+        )
+        options = {
+            "score_center": self.one_of(True, True, True, False),
+            "correction": self.one_of(None, band, band, band),
+            "temperature": self.one_of(1.0, 0.8),
+        }
+        policy, ids = self.policy(self.grid), self.ids(self.grid)
+        head = map(policy.get, ("_input", "lin_weight", "bias"))
+        log_q, top_ids, top_logp = self.top_k(*head, options["temperature"])
+        ids[:, ::2] = log_q.argmax(-1)[:, ::2]
+        advantages = self.normal(*self.one_of(self.grid[:1], self.grid))
+        advantages[-1] *= self.coin()
+        inputs = policy | {
+            "selected_token_ids": ids,
+            "attention_mask": self.live(self.grid).to(self.one_of(torch.bool, torch.int64)),
+            "advantages": advantages,
+            "sampler_token_logps": log_q.gather(-1, ids[..., None])[..., 0],
+            "sampler_topk_ids": top_ids,
+            "sampler_topk_logps": top_logp,
+            "num_items_in_batch": self.one_of(None, 90, torch.tensor(70)),
+        }
+        return self.case("FusedLinearScoreCenteringLoss", options, inputs)
 
 
 NAMES = tuple(reference.BY_NAME)

@@ -26,7 +26,7 @@ def applies(case, plan):
 def groups(case):
     """The most chunks that the row-chunk plan can make: it keeps sequences or pairs whole."""
     options = case.options
-    if "target" in case.inputs and case.inputs["target"].dim() == 2:
+    if "target" in case.inputs and case.inputs["target"].dim() == 2 and not case.distils:
         live = (case.inputs["target"] != options.get("ignore_index", -100)).any(1)
         return int((live if "KTO" in case.name else live.view(2, -1).any(0)).sum())
     if (
@@ -39,7 +39,7 @@ def groups(case):
 
 @contextlib.contextmanager
 def forced(case, plan, kernels="best", max_rows=3, max_columns=19):
-    if "teacher_weight" in case.inputs and kernels == "fused":
+    if case.distils and kernels == "fused":
         kernels = "best"
     limits = {"max_rows": max_rows, "max_columns": max_columns}
     with lossd.torch.execution(plan=plan, kernels=kernels, **limits) as trace:

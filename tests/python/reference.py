@@ -353,14 +353,15 @@ def divergence(
     teacher_softcap=None,
 ):
     live = everywhere(student_hidden) if mask is None else mask != 0
-    log_q = logits(
+    s = logits(
         clean(student_hidden, live),
         student_weight,
         student_bias,
         temperature,
         student_logit_scale,
         student_softcap,
-    ).log_softmax(-1)
+    )
+    log_q = F.pad(s, (0, len(teacher_weight) - len(student_weight))).log_softmax(-1)
     log_p = logits(
         clean(teacher_hidden, live),
         teacher_weight,
@@ -472,6 +473,116 @@ def tvd(p, q, shift_labels=None, reduction="batchmean", ignore_index=-100):
     return _reduce((clean(p, live) - clean(q, live)).abs() / 2, live, reduction)
 
 
+def linear_kl_div(
+    student_input,
+    student_weight,
+    target,
+    shift_labels=None,
+    reduction="batchmean",
+    ignore_index=-100,
+    temperature=1.0,
+    eps=1e-10,
+):
+    live = _live(student_input, shift_labels, ignore_index)
+    log_q = logits(clean(student_input, live), student_weight, None, temperature).log_softmax(-1)
+    return _reduce(kl_div(log_q, clean(target, live), eps, "none")[0], live, reduction)
+
+
+def ce_tvd(student_logits, teacher_logits, target, ignore_index=-100):
+    live = target != ignore_index
+    log_q, log_p = (clean(z, live).log_softmax(-1) for z in (student_logits, teacher_logits))
+    return [-pick(log_q, target, live), (log_q.exp() - log_p.exp()).abs().sum(-1) / 2]
+
+
+def _given_top_k(log_p, ids, given, live):
+    """The model's and the given log-probabilities of the ids, which are -inf where they pad or
+    repeat, and the model's probability of all other tokens."""
+    ids = torch.where(live[..., None], ids.long(), -1)
+    repeats = (ids[..., :, None] == ids[..., None, :]).tril(-1).any(-1)
+    counted = (ids >= 0) & ~repeats
+    own = torch.where(counted, log_p.gather(-1, ids.clamp(min=0)), -math.inf)
+    inside = torch.zeros_like(log_p).scatter_add(-1, ids.clamp(min=0), counted.double()) > 0
+    return own, torch.where(counted, given, -math.inf), clean(log_p.exp(), ~inside).sum(-1)
+
+
+def top_k_distillation(
+    student_input,
+    student_weight,
+    teacher_ids,
+    teacher_logp,
+    shift_labels=None,
+    student_bias=None,
+    teacher_rest_logp=None,
+    beta=0.5,
+    ignore_index=-100,
+    temperature=1.0,
+    reduction="mean",
+    eps=1e-10,
+):
+    live = _live(student_input, shift_labels, ignore_index)
+    z = logits(clean(student_input, live), student_weight, student_bias, temperature)
+    log_q, log_p, rest = _given_top_k(z.log_softmax(-1), teacher_ids, teacher_logp, live)
+    if teacher_rest_logp is None:
+        teacher_rest_logp = (1 - log_p.exp().sum(-1)).clamp(min=eps).log()
+    has_rest = live & (rest > 0)
+    rests = (torch.where(has_rest, rest, 1).log(), teacher_rest_logp)
+    log_q, log_p = (
+        torch.cat([ids, torch.where(has_rest, others, -math.inf)[..., None]], -1)
+        for ids, others in zip((log_q, log_p), rests, strict=True)
+    )
+    rows = _jensen_shannon(log_q, log_p, beta)
+    return [{"none": rows, "sum": rows.sum(), "mean": rows.sum() / count(live)}[reduction]]
+
+
+def score_centering(
+    _input,
+    lin_weight,
+    selected_token_ids,
+    attention_mask,
+    advantages,
+    sampler_token_logps,
+    sampler_topk_ids,
+    sampler_topk_logps,
+    bias=None,
+    num_items_in_batch=None,
+    score_center=True,
+    correction=None,
+    temperature=1.0,
+    eps=1e-6,
+):
+    """The expectation runs over the whole vocabulary, with the sampler's rest filled in."""
+    live = attention_mask != 0
+    a = clean((advantages if advantages.dim() == 2 else advantages[:, None]).expand_as(live), live)
+    log_p = logits(clean(_input, live), lin_weight, bias, temperature).log_softmax(-1)
+
+    def weight(ratio):
+        if correction is None:
+            return torch.ones_like(ratio)
+        low, high, outside, sign = correction
+        inside = (ratio >= low) & (ratio <= high)
+        if sign == "ppo":
+            inside = torch.where(a[..., None] >= 0, ratio <= high, (ratio >= low) & (ratio <= 3))
+        return torch.where(inside, ratio, ratio.clamp(low, high) if outside == "clamp" else 0)
+
+    logp = pick(log_p, selected_token_ids, live)
+    with torch.no_grad():
+        p = log_p.exp()
+        own, given, rest = _given_top_k(log_p, sampler_topk_ids, sampler_topk_logps, live)
+        their_rest = 1 - given.exp().sum(-1)
+        rho = their_rest.clamp(min=0) / rest.clamp(min=eps)
+        spare = p.shape[-1]  # a column for padding and repeats
+        columns = torch.where(own > -math.inf, sampler_topk_ids.long(), spare)
+        q = F.pad(rho[..., None] * p, (0, 1)).scatter(-1, columns, given.exp())[..., :-1]
+        mass = clean(q * weight(p / q), q > 0)
+        ratio = (logp - clean(sampler_token_logps, live)).clamp(-20, 20).exp()
+        w = weight(ratio[..., None])[..., 0]
+        kl = _weighted_gap(given, own).sum(-1) + their_rest * rho.clamp(min=1e-9).log()
+        means = [-(p * log_p.clamp(min=-1e30)).sum(-1), kl, (w == 0).double()]
+    score = w * logp - ((mass * clean(log_p, mass > 0)).sum(-1) if score_center else 0)
+    items = count(live) if num_items_in_batch is None else max(float(num_items_in_batch), 1)
+    return [-(a * score).sum() / items, *(clean(each, live).sum() / count(live) for each in means)]
+
+
 BY_NAME = {
     "logprobs": logprobs,
     "divergence": divergence,
@@ -489,4 +600,8 @@ BY_NAME = {
     "KLDIVLoss": kl_div,
     "JSD": jsd,
     "TVDLoss": tvd,
+    "FusedLinearKLDivLoss": linear_kl_div,
+    "FusedCETVDLoss": ce_tvd,
+    "FusedLinearTopKDistillationLoss": top_k_distillation,
+    "FusedLinearScoreCenteringLoss": score_centering,
 }

@@ -53,6 +53,28 @@ def test_trl_grpo(execute, tmp_path, monkeypatch, shared_server):
     assert run["latest"]["entropy"] > 0
 
 
+def test_distil_top_k_trains_on_what_it_has_stored(execute, tmp_path):
+    student, teacher = saved(tmp_path / "student"), saved(tmp_path / "teacher", seed=1)
+    texts = runpy.run_path(str(ROOT / "examples/distil.py"))["TEXTS"]
+    tokenizer = tiny.tokenizer(sorted(set(" ".join(texts).split())))
+    tokenizer.save_pretrained(teacher)
+    batch = tokenizer(list(texts), padding=True, return_tensors="pt")
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    q, p = (load(each)(**batch).logits.double().softmax(-1) for each in (student, teacher))
+    ids = p.topk(8).indices
+    q, p = (torch.cat([x.gather(-1, ids), x.scatter(-1, ids, 0).sum(-1, True)], -1) for x in (q, p))
+    want = (p * (p / q).log()).sum(-1)[batch["attention_mask"].bool()].mean()
+
+    example, file = "examples/distil_top_k.py", tmp_path / "top.safetensors"
+    execute(example, "store", file, "--teacher", teacher, "--top-k", 8)
+    shutil.rmtree(teacher)
+    output = execute(example, "train", file, "--student", student)
+    losses = [float(value) for value in re.findall(r"KL from the teacher (\S+)", output)]
+    assert losses[0] == pytest.approx(want.item(), rel=1e-4)
+    assert losses == sorted(set(losses), reverse=True)
+    assert len(losses) == 5
+
+
 def test_distil_uses_the_head_of_the_teacher_that_it_is_given(execute, tmp_path, monkeypatch):
     student = saved(tmp_path / "student")
     first, second = (saved(tmp_path / f"{seed}", seed=seed, hidden_size=96) for seed in (1, 2))

@@ -47,7 +47,7 @@ def test_each_takes_effect_once_or_is_refused(name, weight, device, client, monk
     bias = torch.linspace(-1, 1, len(matrix), device=device)
     bias_input, scale_option, cap_option = ROLES[weight]
     choices = (
-        SOURCES if name != "FusedLinearJSD" else SOURCES[:2],
+        SOURCES if name not in ("FusedLinearJSD", "FusedLinearKLDivLoss") else SOURCES[:2],
         SOURCES if scale_option in base.options else SOURCES[:2],
         SOURCES if cap_option in base.options else SOURCES[:2],
     )

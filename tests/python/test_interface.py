@@ -30,7 +30,8 @@ SIGNATURES = {
         "temperature delta use_bias_correction_kl vespo_k_pos vespo_lambda_pos vespo_k_neg "
         "vespo_lambda_neg",
         "_input lin_weight selected_token_ids attention_mask advantages bias ref_per_token_logps "
-        "old_per_token_logps ref_input ref_weight ref_bias vllm_is_ratio num_items_in_batch",
+        "old_per_token_logps ref_input ref_weight ref_bias vllm_is_ratio num_items_in_batch "
+        "support_ids",
     ),
     "FusedLinearDPOLoss": (
         "ignore_index beta alpha compute_nll_loss compiled use_ref_model average_log_prob "
@@ -67,12 +68,27 @@ SIGNATURES = {
     ),
     "CrossEntropyLoss": (
         "weight ignore_index lse_square_scale label_smoothing reduction softcap return_z_loss "
-        "return_token_accuracy return_predicted_tokens",
+        "return_token_accuracy return_predicted_tokens loss_dtype in_place",
         "_input target",
     ),
     "KLDIVLoss": ("eps size_average reduce reduction log_target", "y_pred y_true"),
     "JSD": ("beta ignore_index", "log_q log_p shift_labels"),
     "TVDLoss": ("reduction ignore_index", "p q shift_labels"),
+    "FusedLinearKLDivLoss": (
+        "reduction ignore_index temperature eps accum_dtype",
+        "student_input student_weight target shift_labels",
+    ),
+    "FusedLinearTopKDistillationLoss": (
+        "beta ignore_index temperature reduction eps",
+        "student_input student_weight teacher_ids teacher_logp shift_labels student_bias "
+        "teacher_rest_logp",
+    ),
+    "FusedLinearScoreCenteringLoss": (
+        "score_center correction temperature eps chunk_size",
+        "_input lin_weight selected_token_ids attention_mask advantages sampler_token_logps "
+        "sampler_topk_ids sampler_topk_logps bias num_items_in_batch",
+    ),
+    "FusedCETVDLoss": ("ignore_index", "student_logits teacher_logits target"),
 }
 SIZES = Sizes(4, 9, 24, 131)
 

@@ -93,7 +93,9 @@ def test_micro_batches_average_to_their_whole_batch(server, run, loss_type):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("logprobs", "divergence")])
+@pytest.mark.parametrize(
+    "name", [name for name in NAMES if name not in ("logprobs", "divergence", "FusedCETVDLoss")]
+)
 def test_every_loss_gives_its_loss_as_a_mean(server, run, name, seed):
     case = draw(name, seed)
     want = case.expected().outputs[0].detach()
@@ -103,7 +105,7 @@ def test_every_loss_gives_its_loss_as_a_mean(server, run, name, seed):
     if case.options.get("reduction") in ("sum", "none"):
         want = want.sum() / tokens
     items = case.inputs.get("num_items_in_batch")
-    if items is not None and case.options["loss_type"] in ("dapo", "cispo", "vespo"):
+    if items is not None and case.options.get("loss_type", "dapo") in ("dapo", "cispo", "vespo"):
         want = want * items / tokens
     assert scrape.mean("loss", run) == close(want)
     assert scrape.total("non_finite_total", run=run) == 0

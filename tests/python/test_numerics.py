@@ -17,12 +17,17 @@ MASKABLE = [name for name in NAMES if name != "KLDIVLoss"]
 NOT_PER_POSITION = ("weight", "bias", "preference_labels", "kl", "num_items_in_batch")
 
 
+def is_labels(name, value):
+    """The fused KL's `target` holds probabilities."""
+    return name in LABELS and (value is None or not value.is_floating_point())
+
+
 def with_mask(case, live):
     changes = {}
     for name, value in case.inputs.items():
         if name in MASKS:
             changes[name] = live
-        elif name in LABELS and (value is not None or name == "shift_labels"):
+        elif is_labels(name, value) and (value is not None or name == "shift_labels"):
             changes[name] = torch.where(live, 1 if value is None else value.clamp(min=0), -100)
     return case.changed(**changes)
 
@@ -71,9 +76,12 @@ def test_masked_positions_may_hold_anything(name, garbage, device, route):
     spoiled = {}
     for key, value in case.inputs.items():
         per_position = isinstance(value, torch.Tensor) and value.shape[: live.dim()] == live.shape
-        if per_position and key not in MASKS + LABELS and not key.endswith(NOT_PER_POSITION):
+        masks = key in MASKS or is_labels(key, value)
+        if per_position and not masks and not key.endswith(NOT_PER_POSITION):
             spoiled[key] = value.clone()
-            spoiled[key][~live] = garbage if value.is_floating_point() else 2**40
+            spoiled[key][~live] = (
+                garbage if value.is_floating_point() else min(2**40, torch.iinfo(value.dtype).max)
+            )
     clean, dirty = (
         each.to(device, torch.bfloat16).run() for each in (case, case.changed(**spoiled))
     )
@@ -262,7 +270,9 @@ def test_a_teacher_equal_to_the_student_gives_zero(beta, device):
     assert not run.gradients["student_weight"].any()
 
 
-@pytest.mark.parametrize("name", ["FusedLinearJSDLoss", "FusedLinearCosineSimilarityLoss"])
+@pytest.mark.parametrize(
+    "name", ["FusedLinearJSDLoss", "FusedLinearCosineSimilarityLoss", "divergence"]
+)
 def test_a_wider_teacher(name, device, route):
     case = draw(name, 1, Sizes(2, 9, 24, 140))
     cut = {
@@ -270,8 +280,9 @@ def test_a_wider_teacher(name, device, route):
         for key, value in case.inputs.items()
         if key in ("student_weight", "student_bias")
     }
-    case = case.changed(true_labels=case.inputs["true_labels"].clamp(max=32), **cut)
-    case = case.to(device, torch.float32)
+    if "true_labels" in case.inputs:
+        cut["true_labels"] = case.inputs["true_labels"].clamp(max=32)
+    case = case.changed(**cut).to(device, torch.float32)
     with pytest.warns(lossd.LossdWarning, match="140 rows to the student's 33"):
         runs = [run for run, _ in each_plan(case)]
     for run in runs:

@@ -22,7 +22,7 @@ def frozen(case):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", WITH_HEAD)
+@pytest.mark.parametrize("name", [name for name in WITH_HEAD if not draw(name).scores_sets])
 def test_a_frozen_head(name, dtype, device, route):
     for seed in range(3):
         case = frozen(draw(name, seed)).to(device, DTYPES[dtype])

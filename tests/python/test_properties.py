@@ -12,13 +12,15 @@ from draws import NAMES, Sizes, draw
 from plans import PLANS, applies, forced
 
 WITH_HEAD = [name for name in NAMES if name not in WITHOUT_HEAD]
-SOFTMAX = [name for name in WITH_HEAD if "teacher_weight" not in draw(name).inputs]
+SOFTMAX = [name for name in WITH_HEAD if not draw(name).distils]
 # More for the losses with more options.
 SEEDS = {
     "FusedLinearGRPOLoss": 24,
     "logprobs": 12,
     "FusedLinearDPOLoss": 12,
     "FusedLinearCrossEntropyLoss": 12,
+    "FusedLinearScoreCenteringLoss": 10,
+    "FusedLinearTopKDistillationLoss": 8,
 }
 
 

@@ -1,6 +1,5 @@
 """lossd.trl.attach on TRL's real trainers, held to the same trainers on full logits."""
 
-import collections
 import functools
 import importlib
 import pkgutil
@@ -266,46 +265,6 @@ def test_gold_is_refused_where_deferred_logits_would_be_wrong(name, value, cause
         lossd.trl.attach(trainer)
 
 
-def test_async_grpo_is_served_without_score_centering(tmp_path, monkeypatch):
-    """Its constructor and its tree attention need vLLM and a GPU, so only `compute_loss` runs."""
-    monkeypatch.setattr("trl.trainer.async_grpo_trainer.unpad_tree", lambda inputs: {})
-    model, ids = tiny.model(), tiny.batch()["input_ids"][:1]
-    trl.trainer.utils.add_fused_lm_head(model, 0.7, outputs=("log_probs", "entropy"))
-    config = trl.AsyncGRPOConfig(tmp_path, bf16=False, use_cpu=True)
-    trainer = object.__new__(trl.AsyncGRPOTrainer)
-    vars(trainer).update(
-        vars(transformers.Trainer(model, config)),
-        **dict.fromkeys(("_step_forward_tokens", "_step_trained_tokens", "_step_forward_s"), 0),
-        **dict.fromkeys(("_step_seq_len_weighted", "_step_samples"), 0),
-        _metrics={"train": collections.defaultdict(list)},
-        aux_loss_enabled=False,
-        epsilon_low=0.2,
-        epsilon_high=0.2,
-    )
-    with pytest.raises(lossd.InvalidArgumentError, match="score_centering=False"):
-        lossd.trl.attach(trainer)
-    trainer.args.score_centering = False
-    positions, count = torch.arange(ids.numel())[None], torch.tensor([float(ids.numel())])
-    inputs = {
-        "input_ids": ids,
-        "shift_labels": ids.roll(-1),
-        "attention_mask": torch.ones_like(ids),
-        "old_log_probs": tiny.logp_and_entropy(model(ids).logits.detach() / 0.7, ids.roll(-1))[0],
-        "advantages": torch.randn(ids.shape),
-        **dict.fromkeys(("position_ids", "token_index"), positions),
-        **dict.fromkeys(("segment_id", "sampling_mask_counts"), torch.zeros_like(ids)),
-        **dict.fromkeys(("global_n_tokens", "global_n_forward_tokens", "mean_seq_len"), count),
-    }
-    trainer.compute_loss(model, inputs).backward()
-    want = tiny.gradients(model)
-    model.zero_grad()
-    with lossd.torch.execution() as trace:
-        lossd.trl.attach(trainer).compute_loss(model, inputs).backward()
-    lossd.trl.detach(trainer)
-    assert len(trace.backward) == 1
-    tiny.assert_same_gradients(tiny.gradients(model), want, 1e-4)
-
-
 def exported_trainers():
     packages = [trl] + [
         importlib.import_module(f"trl.experimental.{each.name}")
@@ -371,9 +330,11 @@ def test_each_output_of_a_hook_has_a_gradient_just_where_trls_own_has():
     hidden, weight = torch.randn(5, 8, requires_grad=True), torch.randn(11, 8, requires_grad=True)
     logprobs = hidden, weight, None, torch.arange(5), 0.7, 4
     outputs = None, 1.0, ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1"), None, None
+    sets = torch.arange(5).expand(5, 5), torch.tensor([[1, 2, -1]] * 5)
     divergence = hidden, weight, None, hidden + 1, weight, None, 0.3, 0.7, 1.0, None, 1.0, None
     for ours, theirs, arguments in (
         (trl_hooks.LOGPROBS, getattr(*HOOKS[0]), logprobs + outputs),
+        (trl_hooks.LOGPROBS, getattr(*HOOKS[0]), logprobs + outputs[:3] + sets),
         (trl_hooks.DIVERGENCE, getattr(*HOOKS[1]), divergence),
     ):
         got, want = ours._compute(*arguments), theirs.apply(*arguments)
@@ -469,13 +430,3 @@ def test_unusable_trainers_and_heads_are_refused_and_left_alone(make):
         lossd.trl.attach(trainer)
     assert "compute_loss" not in vars(trainer)
     assert getattr(*HOOKS[0]) is original
-
-
-def test_log_probabilities_over_a_samplers_support_are_refused(make):
-    trainer = lossd.trl.attach(make("GRPO"))
-    ids = tiny.batch()["input_ids"]
-    with pytest.raises(lossd.InvalidArgumentError, match="top_p=1"):
-        trainer._get_per_token_logps_and_entropies(
-            trainer.model, ids, torch.ones_like(ids), 3, sampling_mask=ids[:, -3:, None]
-        )
-    lossd.trl.detach(trainer)

@@ -119,10 +119,6 @@ def _check_settings(trainer: Any) -> None:
         raise InvalidArgumentError(
             f"deepspeed: got ZeRO-3, want a head that is not partitioned; {ZERO3_ADVICE}"
         )
-    if getattr(getattr(trainer, "vllm_generation", None), "return_sampling_mask", False):
-        raise InvalidArgumentError(trl_hooks.TRUNCATED_SAMPLING)
-    if getattr(trainer.args, "score_centering", False):
-        raise InvalidArgumentError(trl_hooks.SCORE_CENTERING)
 
 
 def _scoring(trainer: object, name: str, policy: Any) -> Callable[..., Any]:

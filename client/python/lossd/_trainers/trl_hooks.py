@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lossd._trainers import head, trl_heads
@@ -23,14 +24,6 @@ policy: contextvars.ContextVar[Any] = contextvars.ContextVar("policy", default=N
 
 UNDO = "_lossd_undo"  # the attribute of an attached trainer that undoes `attach`
 
-TRUNCATED_SAMPLING = (
-    "support_ids: got log-probabilities normalised over the tokens that vLLM could sample, want "
-    "them over the whole vocabulary; sample with top_k=0, top_p=1 and no min_p, or in GRPOTrainer "
-    "set vllm_importance_sampling_correction=False"
-)
-SCORE_CENTERING = (
-    "score_ids: got several tokens for each position, want one; set score_centering=False"
-)
 RELEASE_ADVICE = "install a release from 1.15 to 1.20, as with `pip install 'trl>=1.15,<1.21'`"
 _OPTIONAL = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 
@@ -113,17 +106,15 @@ def _logprobs(
 ) -> tuple[Tensor | None, ...]:
     """From 1.17, TRL also passes `support_ids` and `score_ids`, and takes a sixth result."""
     support_ids, score_ids = chosen_ids or (None, None)
-    if support_ids is not None:
-        raise InvalidArgumentError(TRUNCATED_SAMPLING)
-    if score_ids is not None:
-        raise InvalidArgumentError(SCORE_CENTERING)
     wanted = ["logp", *(name for name in outputs if name != "log_probs")]
     x = trl_heads.with_handle(Operands(hidden, weight, bias, logit_scale, softcap))
-    out = logprobs(
-        x.hidden, x.weight, targets, x.bias, None, temperature, x.logit_scale, x.softcap, wanted
-    )
+    arguments = x.hidden, x.weight, targets, x.bias, None, temperature, x.logit_scale, x.softcap
+    out = logprobs(*arguments, wanted, support_ids=support_ids, score_ids=score_ids)
     results = (out.logp, *(getattr(out, name) for name in _OPTIONAL))
-    return (*results, None) if chosen_ids else results
+    if out.score_logp is None:
+        return (*results, None) if chosen_ids else results
+    # An id outside the support has -inf here, but a finite value in TRL, which multiplies it by 0.
+    return *results, out.score_logp.clamp(min=torch.finfo(torch.float32).min)
 
 
 def _divergence(

@@ -1,16 +1,21 @@
 """The losses, as PyTorch modules and functions."""
 
+from lossd.torch import chunked_functional as chunked_functional
+from lossd.torch import functional as functional
 from lossd.torch._step import Adapted
 from lossd.torch.background import Pending, submit
 from lossd.torch.cross_entropy import (
     CrossEntropyLoss,
     CrossEntropyOutput,
+    FusedCETVDLoss,
     FusedLinearCrossEntropyLoss,
 )
 from lossd.torch.distillation import (
     FusedLinearCosineSimilarityLoss,
     FusedLinearJSD,
     FusedLinearJSDLoss,
+    FusedLinearKLDivLoss,
+    FusedLinearTopKDistillationLoss,
 )
 from lossd.torch.divergences import JSD, KLDIVLoss, TVDLoss
 from lossd.torch.grpo import FusedLinearGRPOLoss
@@ -23,6 +28,7 @@ from lossd.torch.preference import (
     FusedLinearSimPOLoss,
 )
 from lossd.torch.sampling import Sampling, backward_mode, last_sampling
+from lossd.torch.score_centering import FusedLinearScoreCenteringLoss, ISCorrection
 from lossd.torch.tracing import Report, Trace, execution
 
 __all__ = [
@@ -31,6 +37,7 @@ __all__ = [
     "CrossEntropyLoss",
     "CrossEntropyOutput",
     "Divergence",
+    "FusedCETVDLoss",
     "FusedLinearCPOLoss",
     "FusedLinearCosineSimilarityLoss",
     "FusedLinearCrossEntropyLoss",
@@ -38,9 +45,13 @@ __all__ = [
     "FusedLinearGRPOLoss",
     "FusedLinearJSD",
     "FusedLinearJSDLoss",
+    "FusedLinearKLDivLoss",
     "FusedLinearKTOLoss",
     "FusedLinearORPOLoss",
+    "FusedLinearScoreCenteringLoss",
     "FusedLinearSimPOLoss",
+    "FusedLinearTopKDistillationLoss",
+    "ISCorrection",
     "KLDIVLoss",
     "Logprobs",
     "Pending",

@@ -30,6 +30,7 @@ class LossModule(torch.nn.Module):
 
     _kind: ClassVar[str]  # the field of `Loss` in losses.proto
     _models: ClassVar[tuple[InputNames, ...]] = (POLICY, REFERENCE)
+    _differentiable: ClassVar[tuple[str, ...]] = ("loss",)  # the outputs that have a gradient
     _tensor_options: ClassVar[tuple[str, ...]] = ()  # options that the core takes as inputs
 
     def __init__(self, **options: Any) -> None:
@@ -38,7 +39,7 @@ class LossModule(torch.nn.Module):
         self._warned: set[str] = set()
         for name, value in options.items():
             setattr(self, name, value)
-        _core.check({self._kind: options})
+        _core.check({self._kind: self._options()})
 
     def _options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._option_names}
@@ -46,7 +47,9 @@ class LossModule(torch.nn.Module):
     @uncompiled
     def _run(self, **inputs: object) -> dict[str, Tensor]:
         _derivatives.refuse_trainable_options({name: inputs[name] for name in self._tensor_options})
-        outputs, messages = _step.run({self._kind: self._options()}, inputs, self._models)
+        outputs, messages = _step.run(
+            {self._kind: self._options()}, inputs, self._models, self._differentiable
+        )
         for message in messages:
             if message not in self._warned:
                 self._warned.add(message)

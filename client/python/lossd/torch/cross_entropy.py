@@ -7,8 +7,9 @@ import dataclasses
 import torch
 from torch import Tensor
 
+from lossd.errors import InvalidArgumentError
 from lossd.torch._module import LossModule
-from lossd.torch._step import Weight
+from lossd.torch._step import InputNames, Weight
 
 
 @dataclasses.dataclass
@@ -77,7 +78,11 @@ class FusedLinearCrossEntropyLoss(LossModule):
 
 
 class CrossEntropyLoss(LossModule):
-    """Cross-entropy of [N, V] logits, which are left unchanged."""
+    """Cross-entropy of [N, V] logits, which are left unchanged.
+
+    `loss_dtype` and `in_place` have no effect: the loss is always float32, and no backward pass
+    needs a second [N, V] matrix.
+    """
 
     _kind = "cross_entropy"
     _tensor_options = ("weight",)
@@ -93,7 +98,11 @@ class CrossEntropyLoss(LossModule):
         return_z_loss: bool = False,
         return_token_accuracy: bool = False,
         return_predicted_tokens: bool = False,
+        loss_dtype: torch.dtype | None = None,
+        in_place: bool = False,
     ) -> None:
+        if loss_dtype not in (None, torch.float32):
+            raise InvalidArgumentError(f"loss_dtype: got {loss_dtype}, want None or torch.float32")
         super().__init__(
             ignore_index=ignore_index,
             lse_square_scale=lse_square_scale,
@@ -108,3 +117,21 @@ class CrossEntropyLoss(LossModule):
 
     def forward(self, _input: Tensor, target: Tensor) -> Tensor | CrossEntropyOutput:
         return _result(self._run(_input=_input, target=target, weight=self.weight))
+
+
+class FusedCETVDLoss(LossModule):
+    """Each token's cross-entropy and total variation distance from a teacher, on [N, V] logits."""
+
+    _kind = "ce_tvd"
+    _models = (InputNames("student_logits"),)
+    _differentiable = ("ce", "tvd")
+
+    def __init__(self, ignore_index: int = -100) -> None:
+        super().__init__(ignore_index=ignore_index)
+
+    def forward(
+        self, student_logits: Tensor, teacher_logits: Tensor, target: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Returns (ce, tvd), both [N], differentiable and 0 where masked."""
+        out = self._run(student_logits=student_logits, teacher_logits=teacher_logits, target=target)
+        return out["ce"], out["tvd"]

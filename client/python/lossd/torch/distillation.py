@@ -1,4 +1,4 @@
-"""Distillation through both models' heads. docs/losses.md has the formulas.
+"""Distillation through the student's head. docs/losses.md has the formulas.
 
 `compiled`, `chunk_size` and `accum_dtype` are accepted for Liger-Kernel's sake and have no effect.
 """
@@ -106,4 +106,85 @@ class FusedLinearJSD(LossModule):
             teacher_input=teacher_input,
             teacher_weight=teacher_weight,
             shift_labels=shift_labels,
+        )["loss"]
+
+
+class FusedLinearKLDivLoss(LossModule):
+    """KL divergence from the given probabilities `target` [N, V]. `shift_labels` only masks."""
+
+    _kind = "linear_kl_div"
+    _models = _MODELS[:1]
+
+    def __init__(
+        self,
+        reduction: str = "batchmean",
+        ignore_index: int = -100,
+        temperature: float = 1.0,
+        eps: float = 1e-10,
+        accum_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            reduction=reduction, ignore_index=ignore_index, temperature=temperature, eps=eps
+        )
+
+    def forward(
+        self,
+        student_input: Tensor,
+        student_weight: Weight,
+        target: Tensor,
+        shift_labels: Tensor | None = None,
+    ) -> Tensor:
+        return self._run(
+            student_input=student_input,
+            student_weight=student_weight,
+            target=target,
+            shift_labels=shift_labels,
+        )["loss"]
+
+
+class FusedLinearTopKDistillationLoss(LossModule):
+    """Jensen-Shannon divergence from a teacher's top-k tokens, with the rest as one more bucket.
+
+    `beta` 0 gives KL(teacher, student) and 1 gives KL(student, teacher). `temperature` applies to
+    the student alone, so store the teacher's log-probabilities at the same one.
+    """
+
+    _kind = "top_k_distillation"
+    _models = _MODELS[:1]
+
+    def __init__(
+        self,
+        beta: float = 0.5,
+        ignore_index: int = -100,
+        temperature: float = 1.0,
+        reduction: str = "mean",
+        eps: float = 1e-10,
+    ) -> None:
+        super().__init__(
+            beta=beta,
+            ignore_index=ignore_index,
+            temperature=temperature,
+            reduction=reduction,
+            eps=eps,
+        )
+
+    def forward(
+        self,
+        student_input: Tensor,
+        student_weight: Weight,
+        teacher_ids: Tensor,
+        teacher_logp: Tensor,
+        shift_labels: Tensor | None = None,
+        student_bias: Tensor | None = None,
+        teacher_rest_logp: Tensor | None = None,
+    ) -> Tensor:
+        """`teacher_ids` and `teacher_logp` are [..., K]; an id of -1 pads. The labels only mask."""
+        return self._run(
+            student_input=student_input,
+            student_weight=student_weight,
+            teacher_ids=teacher_ids,
+            teacher_logp=teacher_logp,
+            shift_labels=shift_labels,
+            student_bias=student_bias,
+            teacher_rest_logp=teacher_rest_logp,
         )["loss"]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from lossd import _tensors
-from lossd.errors import InvalidArgumentError
+from lossd.errors import InvalidArgumentError, LossdWarning
 from lossd.torch import _derivatives, _step
 from lossd.torch._compiler import uncompiled
 from lossd.torch._step import InputNames, Weight
@@ -163,5 +164,9 @@ def divergence(
         mask,
     )
     inputs = dict(zip((*student, *teacher, "mask"), tensors, strict=True))
-    results, _ = _step.run({"divergence": options}, inputs, [student, teacher], ["divergence"])
+    results, messages = _step.run(
+        {"divergence": options}, inputs, [student, teacher], ["divergence"]
+    )
+    for message in messages:
+        warnings.warn(f"divergence: {message}", LossdWarning, stacklevel=2)
     return Divergence(**results)
