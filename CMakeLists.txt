@@ -7,6 +7,7 @@ require_compiler()
 project(lossd VERSION ${version} LANGUAGES CXX)
 
 option(LOSSD_CUDA "Build the CUDA backend if nvcc is found" ON)
+option(LOSSD_BLACKWELL "Add machine code for sm_100 and sm_120, as the wheel does" OFF)
 option(LOSSD_PYTHON "Build the Python module" OFF)
 option(LOSSD_TESTS "Build the C++ tests" OFF)
 set(LOSSD_SANITIZE "" CACHE STRING "With clang: address, which adds UBSan and the fuzzers, or thread")
@@ -33,7 +34,9 @@ set(CMAKE_INSTALL_RPATH "$ORIGIN/${to_libraries}")
 if(NOT SKBUILD AND NOT Python_ROOT_DIR AND EXISTS ${PROJECT_SOURCE_DIR}/.venv)
   set(Python_ROOT_DIR ${PROJECT_SOURCE_DIR}/.venv)  # has CUTLASS's headers
 endif()
-find_package(Python 3.11 COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module)
+# The last component is set for an abi3 wheel. Without it, the module is for this Python alone.
+find_package(Python 3.11 COMPONENTS Interpreter
+  OPTIONAL_COMPONENTS Development.Module ${SKBUILD_SABI_COMPONENT})
 require_system_packages()
 find_package(fmt REQUIRED)
 if(LOSSD_SANITIZE)

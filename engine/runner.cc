@@ -3,6 +3,7 @@
 #include "base/fail.h"
 #include "engine/loss_step.h"
 #include "engine/losses/registry.h"
+#include "engine/losses/scores_only.h"
 #include "engine/planner/execution.h"
 
 namespace lossd {
@@ -43,6 +44,7 @@ EngineResult StepRunner::Forward(const Request& request, const EngineContext& co
   RefuseRemoteHeads(request.inputs);
   const std::unique_ptr<Backend> backend = OpenBackend(context.placement);
   auto [loss, warnings, unread] = MakeLoss(request.loss, request.inputs, *backend, context.await);
+  if (request.scores_only) loss = ScoresOnly(*loss);
   if (context.served) RefuseCasts(loss->task(), request.inputs);
   AwaitAllButRows(loss->task(), request.inputs, context);
   const auto make = loss->task().model.weight.empty() ? MakeMatrixStep : MakeHeadStep;

@@ -1,6 +1,7 @@
 #include "lossd/gradient_sum.h"
 
 #include "client/cpp/remote_step.h"
+#include "client/cpp/shard_step.h"
 #include "kernels/arrays.h"
 
 namespace lossd {
@@ -86,6 +87,10 @@ void GradientSum::Discard() {
 Gradients GradientSum::Run(Step& step, const std::string& input, std::optional<DType> collect,
                            const TensorMap& inputs, const TensorMap& upstream,
                            const Context& context) {
+  if (const auto* shard = dynamic_cast<ShardStep*>(&step)) {
+    const TensorMap of_scores = shard->gradients.Upstream(upstream, context.placement);
+    return Run(*shard->scoring, input, collect, inputs, of_scores, context);
+  }
   const auto refuse_lost = [&](const char* cause) {
     Fail(Code::kFailedPrecondition,
          "{}: the sum of {} gradients was lost, as {}; clear all gradients, and repeat the "

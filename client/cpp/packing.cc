@@ -1,6 +1,7 @@
 #include "client/cpp/packing.h"
 
 #include "base/fail.h"
+#include "engine/scorers/logit_sums.h"
 #include "kernels/rows/combine.h"
 
 namespace lossd {
@@ -10,7 +11,7 @@ void PackInputs(const Task& task, const std::vector<int32_t>& live, Backend& bac
   const int64_t rows = std::ssize(live);
   if (task.model.weight.empty() || rows == Elements(task.shape)) return;
   if (const Tensor& hidden = inputs.at(task.model.hidden); task.logit_sums && !hidden.packed_rows) {
-    inputs[task.model.sums()] = GroupSums(backend, MatrixOf(hidden), task.shape[1], task.shape[0]);
+    inputs[task.model.sums()] = SequenceSums(backend, task, MatrixOf(hidden));
   }
   for (const Model* model : task.models()) {
     inputs.at(model->hidden) = Packed(inputs.at(model->hidden), live, backend);

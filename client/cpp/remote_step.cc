@@ -8,6 +8,7 @@
 #include "engine/entries.h"
 #include "engine/lookup.h"
 #include "engine/losses/registry.h"
+#include "engine/losses/scores_only.h"
 #include "engine/planner/execution.h"
 #include "wire/heads.h"
 
@@ -62,7 +63,8 @@ RemoteStep::~RemoteStep() = default;
 
 // Checks the request here, so that a mistake costs no transfer.
 RemoteStep::Prepared RemoteStep::Prepare(const Request& request, Backend& backend) {
-  const auto [loss, warnings, unread] = MakeLoss(request.loss, request.inputs, backend);
+  auto [loss, warnings, unread] = MakeLoss(request.loss, request.inputs, backend);
+  if (request.scores_only) loss = ScoresOnly(*loss);
   const Task& task = loss->task();
   Prepared prepared{
       .request = request, .live = task.LivePositions(), .warnings = warnings, .model = task.model};
@@ -109,6 +111,7 @@ Result RemoteStep::Send(const std::shared_ptr<Connection>& connection, const Pre
   *call.mutable_loss() = request.loss;
   *call.mutable_execution() = request.execution;
   if (request.sampling) *call.mutable_sampling() = *request.sampling;
+  if (request.scores_only) call.set_scores_only(true);
   call.set_run(session_->options().run);
   call.set_rank(session_->replicas().rank());
   if (!needs_.empty() || !session_->options().training_metrics) call.set_repeat(true);
@@ -221,7 +224,7 @@ Result RemoteStep::Forward(const Request& request, const Context& context) {
     }
   });
 
-  request_ = {request.loss, {}, request.gradients, request.execution, request.sampling};
+  request_ = {request.loss, {}, request.gradients, request.execution, request.sampling, request.scores_only};
   if (KeptEntries(result.report)) sampled_ = std::move(prepared.model);
   live_ = std::move(prepared.live);
   for (const auto& [name, tensor] : request.inputs) {

@@ -28,9 +28,15 @@ v1::BadStep Locate(const Task& task, const BadValue& bad) {
   step.set_quantity(bad.quantity);
   step.set_value(std::isnan(bad.value) ? NAN : bad.value);  // a NaN's sign means nothing
   if (bad.row < 0) return step;
-  const int64_t length = task.shape.empty() ? 1 : task.shape.back();
-  step.set_sequence(task.positions[bad.row] / length);
-  step.set_position(task.positions[bad.row] % length);
+  const int32_t at = task.positions[bad.row];
+  if (task.sequence_offsets.empty()) {
+    const int64_t length = task.shape.empty() ? 1 : task.shape.back();
+    step.set_sequence(at / length);
+    step.set_position(at % length);
+  } else {
+    step.set_sequence(task.SequenceOf(at));
+    step.set_position(at - task.sequence_offsets[step.sequence()]);
+  }
   const bool has_ids = task.kind == Task::Kind::kSoftmax || task.kind == Task::Kind::kLogits ||
                        task.distillation.hard;
   if (has_ids) step.set_token_id(task.targets[bad.row]);

@@ -58,8 +58,14 @@ PolicyTerm Vespo(const Options& options, double u, double advantage, double logp
 class Grpo : public Loss {
  public:
   static Roles Declare(const Options& /*options*/) {
-    return {
-        {"_input", "lin_weight", "bias"}, {"ref_input", "ref_weight", "ref_bias"}, "temperature"};
+    return {{"_input", "lin_weight", "bias"},
+            {"ref_input", "ref_weight", "ref_bias"},
+            "temperature",
+            {.by_token = {"selected_token_ids", "attention_mask", "old_per_token_logps",
+                          "ref_per_token_logps"},
+             .by_token_or_sequence = {"advantages", "vllm_is_ratio"},
+             .common = {"num_items_in_batch"},
+             .scoring = {"support_ids"}}};
   }
 
   static void Check(const Options& options, Warnings& warnings) {
@@ -95,19 +101,18 @@ class Grpo : public Loss {
   }
 
   Grpo(const Options& options, Inputs& inputs) : options_(options) {
-    inputs.ReadModel(task_, 3);
+    inputs.ReadSequences(task_);
     task_.AddOutputs({"clip_ratio"});
     if (options.beta() != 0) task_.AddOutputs({"kl"});
     const Shape& shape = task_.shape;
-    const std::vector<Shape> per_sequence_or_token = {{shape[0]}, {shape[0], 1}, shape};
-    inputs.Get("attention_mask", {shape});
+    inputs.Get("attention_mask", {task_.shape});
     AddUnmaskedRows(task_, inputs, "attention_mask", "selected_token_ids");
-    advantages_ = inputs.Spread("advantages", shape, per_sequence_or_token);
+    advantages_ = inputs.SpreadOverSequences("advantages", task_);
     if (inputs.Has("old_per_token_logps")) {
       old_ = inputs.Spread("old_per_token_logps", shape, {shape});
     }
     if (inputs.Has("vllm_is_ratio")) {
-      sampler_ = inputs.Spread("vllm_is_ratio", shape, per_sequence_or_token);
+      sampler_ = inputs.SpreadOverSequences("vllm_is_ratio", task_);
       has_sampler_ = true;
     }
     ReadSupport(task_, inputs, "support_ids", "selected_token_ids");
@@ -115,9 +120,11 @@ class Grpo : public Loss {
     ReadReference(inputs);
     if (!reference_ && !task_.other) MoveIdleSequencesLast();
 
-    for (int64_t row = 1; row <= task_.rows(); ++row) {
-      const auto sequence = [&](int64_t at) { return task_.positions[at] / int32_t(shape[1]); };
-      if (row == task_.rows() || sequence(row) != sequence(row - 1)) ends_.push_back(row);
+    for (int64_t row = 0; row < task_.rows(); ends_.push_back(row)) {
+      const int64_t sequence = task_.SequenceOf(task_.positions[row]);
+      const int64_t first = task_.sequence_offsets[sequence];
+      const int64_t end = task_.sequence_offsets[sequence + 1];
+      while (row < task_.rows() && task_.positions[row] >= first && task_.positions[row] < end) ++row;
     }
     if (by_sequence() || options.loss_type() == Options::VESPO) task_.group_ends = ends_;
   }
@@ -250,7 +257,7 @@ class Grpo : public Loss {
   // `live` is the number of the sequence's live tokens.
   double Divisor(double live) const {
     if (over_items()) return AtLeastOne(items_);
-    const double sequences = task_.shape[0];
+    const double sequences = task_.sequences();
     switch (options_.loss_type()) {
       case Options::GRPO:
       case Options::SAPO:

@@ -15,6 +15,22 @@ std::vector<int32_t> Task::LivePositions() const {
   return live;
 }
 
+int64_t Task::SequenceOf(int32_t position) const {
+  return std::ranges::upper_bound(sequence_offsets, position) - sequence_offsets.begin() - 1;
+}
+
+std::vector<int64_t> EvenOffsets(int64_t sequences, int64_t length) {
+  std::vector<int64_t> offsets(sequences + 1);
+  for (int64_t sequence = 0; sequence <= sequences; ++sequence) offsets[sequence] = sequence * length;
+  return offsets;
+}
+
+double Loss::LogitSum(const Scores& scores, int64_t sequence) const {
+  const int64_t length = task_.sequence_offsets[sequence + 1] - task_.sequence_offsets[sequence];
+  if (length == 0) return 0;  // even if the bias bans a token with -inf
+  return scores.product_sums[sequence] + static_cast<double>(scores.bias_sum) * length;
+}
+
 v1::Training Loss::Observe(const Scores& scores) const {
   if (task_.reduced()) return ObserveWith(Convert<double>(Outputs(scores).at("loss"))[0], scores);
   return {};
@@ -55,7 +71,7 @@ v1::Training Loss::ObserveWith(double loss, const Scores& scores) const {
   int64_t tokens = 0;
   double entropy = 0;
   for (int64_t row = 0; row < task_.rows(); ++row) {
-    if (row > 0 && task_.positions[row] == task_.positions[row - 1]) continue;
+    if (task_.RepeatsPosition(row)) continue;
     ++tokens;
     if (distils) entropy += scores.distil[row].entropy;
     if (!scores.stats.empty()) entropy += scores.stats[row].entropy;

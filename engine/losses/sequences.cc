@@ -6,7 +6,7 @@
 namespace lossd {
 
 SequenceLoss::SequenceLoss(const Settings& settings, Inputs& inputs) : settings_(settings) {
-  inputs.ReadModel(task_, 3);
+  inputs.ReadSequences(task_);
   labels_ = inputs.Integers("target", task_.shape);
   if (settings.use_reference) {
     inputs.ReadOther(task_);
@@ -21,8 +21,8 @@ SequenceLoss::SequenceLoss(const Settings& settings, Inputs& inputs) : settings_
 void SequenceLoss::AddSequence(int64_t sequence, const std::vector<int64_t>* nll_labels,
                                const std::string& nll_name) {
   const int64_t begin = task_.rows();
-  const int64_t length = task_.shape[1];
-  for (int64_t at = sequence * length; at < (sequence + 1) * length; ++at) {
+  const std::vector<int64_t>& offsets = task_.sequence_offsets;
+  for (int64_t at = offsets[sequence]; at < offsets[sequence + 1]; ++at) {
     const bool scored = labels_[at] != settings_.ignore_index;
     const bool nll = nll_labels != nullptr && (*nll_labels)[at] != settings_.ignore_index;
     const bool same = nll && (*nll_labels)[at] == labels_[at];
@@ -70,8 +70,9 @@ PairedLoss::PairedLoss(const Settings& settings, bool with_nll, double alpha, In
                        const std::string& nll_labels)
     : SequenceLoss(settings, inputs), alpha_(alpha) {
   if (sequences() % 2 != 0) {
-    Refuse("_input.shape[0]: got {}, want an even number: chosen sequences, then rejected ones",
-           sequences());
+    const bool packed = inputs.Has(kOffsetsInput);
+    Refuse("{}: got {}{}, want an even number: chosen sequences, then rejected ones",
+           packed ? kOffsetsInput : "_input.shape[0]", sequences(), packed ? " sequences" : "");
   }
   task_.AddOutputs({"nll_loss", "chosen_logits_mean", "rejected_logits_mean"});
   task_.AddOutputs({"chosen_logps", "rejected_logps", "chosen_rewards", "rejected_rewards"},
@@ -111,12 +112,16 @@ TensorMap PairedLoss::Outputs(const Scores& scores) const {
     chosen_logits += LogitSum(scores, index);
     rejected_logits += LogitSum(scores, pairs() + index);
   }
-  const double entries = AtLeastOne(1.0 * pairs() * task_.shape[1] * task_.model.vocab);
+  const double chosen_positions = task_.sequence_offsets[pairs()];
+  const double rejected_positions = task_.sequence_offsets.back() - chosen_positions;
+  const auto mean = [&](double logits, double positions) {
+    return Scalar(logits / AtLeastOne(positions * task_.model.vocab));
+  };
   const double nll = Nll(scores);
   TensorMap outputs = {{"loss", Scalar(terms / AtLeastOne(pairs()) + alpha_ * nll)},
                        {"nll_loss", Scalar(nll)},
-                       {"chosen_logits_mean", Scalar(chosen_logits / entries)},
-                       {"rejected_logits_mean", Scalar(rejected_logits / entries)}};
+                       {"chosen_logits_mean", mean(chosen_logits, chosen_positions)},
+                       {"rejected_logits_mean", mean(rejected_logits, rejected_positions)}};
   for (const auto& [name, values] : by_pair) {
     outputs[name] = HostTensor(DType::kF32, {pairs()}, values);
   }

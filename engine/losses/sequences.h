@@ -9,7 +9,10 @@ namespace lossd {
 class SequenceLoss : public Loss {
  public:
   static Roles Declare(const google::protobuf::Message& /*options*/) {
-    return {{"_input", "lin_weight", "bias"}, {"ref_input", "ref_weight", "ref_bias"}};
+    return {.model = {"_input", "lin_weight", "bias"},
+            .other = {"ref_input", "ref_weight", "ref_bias"},
+            .sequences = {.by_token = {"target", "nll_target"},
+                          .common = {"preference_labels", "kl"}}};
   }
 
  protected:
@@ -22,7 +25,7 @@ class SequenceLoss : public Loss {
 
   SequenceLoss(const Settings& settings, Inputs& inputs);
 
-  int64_t sequences() const { return task_.shape[0]; }
+  int64_t sequences() const { return task_.sequences(); }
 
   // Appends a sequence's rows, in the order in which the subclass wants them grouped.
   // `nll_labels` are those of the NLL term, or null if the sequence has none.
@@ -32,9 +35,6 @@ class SequenceLoss : public Loss {
   double Score(const std::vector<float>& logp, int64_t sequence) const;
   // `score` is the policy's.
   Dual Reward(Dual score, const Scores& scores, int64_t sequence) const;
-  double LogitSum(const Scores& scores, int64_t sequence) const {
-    return scores.product_sums[sequence] + static_cast<double>(scores.bias_sum) * task_.shape[1];
-  }
   // -sum logp / n over the rows of the NLL term.
   double Nll(const Scores& scores) const;
 

@@ -16,15 +16,29 @@ Tensor ColumnSums(Backend& backend, const Matrix& matrix) {
 
 }  // namespace
 
+Tensor SequenceSums(Backend& backend, const Task& task, const Matrix& hidden) {
+  if (task.shape.size() == 2 && task.shape[0] == task.sequences()) {
+    return GroupSums(backend, hidden, task.shape[1], task.sequences());
+  }
+  Tensor sums = Allocated(backend, {DType::kF32, {task.sequences(), hidden.cols}});
+  if (sums.bytes() > 0) backend.Zero(sums.data, sums.bytes());
+  for (int64_t sequence = 0; sequence < task.sequences(); ++sequence) {
+    const int64_t first = task.sequence_offsets[sequence];
+    const int64_t length = task.sequence_offsets[sequence + 1] - first;
+    if (length == 0) continue;
+    backend.SumRows({hidden.Rows(first, length), length, MatrixOf(sums).Rows(sequence, 1)});
+  }
+  return sums;
+}
+
 void EnqueueLogitSums(const Task& task, const TensorMap& inputs, const BoundModel& model,
                       Scores& scores, Pending& pending) {
   Backend& backend = model.backend;
-  const int64_t sequences = task.shape[0];
-  const int64_t length = task.shape[1];
+  const int64_t sequences = task.sequences();
   if (sequences == 0) return;
   const Tensor hidden = inputs.at(task.model.hidden).packed_rows
                             ? OnBackend(inputs, task.model.sums(), backend)
-                            : GroupSums(backend, model.AllRows(), length, sequences);
+                            : SequenceSums(backend, task, model.AllRows());
   Tensor columns;
   model.weight.ForEachSlice(0, model.weight.rows, [&](const Matrix& slice, int64_t first) {
     const Tensor sums = ColumnSums(backend, slice);

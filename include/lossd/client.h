@@ -9,6 +9,7 @@
 #include "lossd/executor.h"
 #include "lossd/gradient_sum.h"
 #include "lossd/options.h"
+#include "lossd/sequence_group.h"
 #include "lossd/v1/service.pb.h"
 
 namespace lossd {
@@ -84,6 +85,8 @@ class Client : public Executor {
   static v1::StatusResponse StatusOf(const std::string& address, const ClientOptions& options = {});
 
  private:
+  friend class SequenceGroup;  // reports a step only if the options allow
+
   explicit Client(std::shared_ptr<Session> session) : session_(std::move(session)) {}
 
   // Runs `work` with a short-lived client of each replica but `own`. Returns those that are away.

@@ -24,6 +24,7 @@ struct Request {
   std::map<std::string, DType> gradients = {};
   v1::Execution execution = {};
   std::optional<v1::Sampling> sampling = std::nullopt;  // without it, gradients are exact
+  bool scores_only = false;  // See Call in service.proto. SequenceGroup sets it.
 };
 
 struct Context {

@@ -1,8 +1,12 @@
 # The CUDA backend is a library of its own that lossd loads at run time. It needs only the driver
 # until its first product, which loads cuBLASLt.
 
-# Newer GPUs compile the sm_90 PTX when they first load it.
+# Newer GPUs compile the sm_90 PTX when they first load it, but only if their driver is as new as the
+# toolkit that built it. So a build for other hosts brings machine code for them.
 set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+if(LOSSD_BLACKWELL)
+  list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120-real)
+endif()
 enable_language(CUDA)
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13)
   message(WARNING "lossd: nvcc is older than CUDA 13, so this build is CPU-only")

@@ -2,6 +2,7 @@
 
 #include "base/fail.h"
 #include "base/size.h"
+#include "engine/losses/roles.h"
 
 namespace lossd {
 namespace {
@@ -44,6 +45,9 @@ void Admission::CheckInputs(const TensorMap& inputs, const std::set<std::string>
   }
   // Whatever else is a matrix must have the positions of the hidden states, or of the logits.
   for (const auto& [name, tensor] : inputs) {
+    if (name == kOffsetsInput) {
+      AtMost("--max-tokens", limits_.tokens, name, "sequences", Elements(tensor.shape) - 1);
+    }
     if (tensor.shape.size() < 2 || heads.contains(name)) continue;
     const int64_t positions = Elements(std::span(tensor.shape).first(tensor.shape.size() - 1));
     AtMost("--max-tokens", limits_.tokens, name, "positions", positions);

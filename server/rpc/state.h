@@ -9,6 +9,7 @@
 #include "server/rpc/activity.h"
 #include "server/rpc/deadlocks.h"
 #include "server/rpc/options.h"
+#include "server/rpc/shard_rendezvous.h"
 #include "server/rpc/worker.h"
 #include "server/store/leases.h"
 
@@ -47,6 +48,7 @@ class ServerState {
   NamedHeads named_heads;
   HeadCache cache;
   Leases leases;
+  ShardRendezvous shards;
   Deadlocks deadlocks{admission, leases};
   Worker worker;
   Worker express;  // for small requests, so that they never wait behind a huge one

@@ -110,6 +110,7 @@ class Mutator {
                             "vllm_is_ratio",
                             "num_items_in_batch",
                             "attention_mask",
+                            "cu_seqlens",
                             "loss",
                             "logp",
                             "entropy",
@@ -213,6 +214,8 @@ extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t mos
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   v1::ComputeRequest request;
   if (!request.ParseFromArray(data, size)) return 0;
+  // A larger group would wait for ranks that never come.
+  if (request.call().shard().size() > 1) request.mutable_call()->mutable_shard()->set_size(1);
   grpc::ServerContext rpc;
   v1::ComputeResponse response;
   const grpc::Status status = TheService().Compute(&rpc, &request, &response);

@@ -1,7 +1,9 @@
 """The wheel, the git URL and `cmake --install`, each used from outside the checkout."""
 
+import functools
 import os
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -118,6 +120,58 @@ with grpc.insecure_channel(sys.argv[1]) as channel, lossd.connect(sys.argv[1]) a
 @pytest.mark.skipif("LOSSD_TEST_GIT" not in os.environ, reason="`make test-install` runs it")
 def test_from_the_git_url_a_grpo_step_through_a_server_matches_pytorch(tmp_path):
     assert_works(environment(tmp_path, f"git+{ROOT.as_uri()}"))
+
+
+@pytest.fixture(scope="module")
+def pythons(tmp_path_factory):
+    """Gives the interpreter of a minor version, from conda-forge."""
+    if not shutil.which("micromamba"):
+        pytest.skip("needs micromamba")
+
+    @functools.cache
+    def python(version):
+        folder = tmp_path_factory.mktemp("python") / version
+        run("micromamba", "create", "--yes", "-p", folder, "-c", "conda-forge", f"python={version}")
+        return folder / "bin/python"
+
+    return python
+
+
+@pytest.fixture(scope="module")
+def abi3_wheel(pythons, tmp_path_factory):
+    """As `make wheel PYTHON=python3.12` builds it."""
+    folder = tmp_path_factory.mktemp("abi3")
+    settings = os.environ | {"LOSSD_BLACKWELL": "ON"}
+    run(ROOT / "scripts/build-wheel", folder, pythons("3.12"), env=settings)
+    (path,) = folder.iterdir()
+    return path
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.skipif("LOSSD_TEST_GIT" not in os.environ, reason="`make test-install` runs it")
+@pytest.mark.parametrize(("python", "release"), [("3.12", "oldest"), ("3.13", "newest")])
+def test_one_abi3_wheel_works_with_the_oldest_and_the_newest_pytorch(
+    python, release, abi3_wheel, pythons, tmp_path
+):
+    assert "-cp312-abi3-" in abi3_wheel.name
+    oldest = re.search(r'"torch>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())[1]
+    run(pythons(python), "-m", "venv", tmp_path)
+    wanted = f"torch=={oldest}" if release == "oldest" else "torch"
+    run(tmp_path / "bin/pip", "install", "--no-compile", abi3_wheel, wanted)
+    assert_works(tmp_path)
+    shutil.rmtree(tmp_path / "lib")  # several GiB
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.skipif("LOSSD_TEST_GIT" not in os.environ, reason="`make test-install` runs it")
+def test_the_wheel_has_machine_code_for_blackwell_if_it_has_the_backend(abi3_wheel, tmp_path):
+    zipfile.ZipFile(abi3_wheel).extractall(tmp_path)
+    backend = tmp_path / "lossd/liblossd_cuda.so"
+    assert backend.exists() == HAS_CUDA_BACKEND
+    if HAS_CUDA_BACKEND:
+        # Each piece of machine code records the flags that assembled it.
+        targets = set(re.findall(r"-arch (sm_\w+)", backend.read_text("latin-1")))
+        assert {"sm_80", "sm_90", "sm_100", "sm_120"} <= targets
 
 
 def test_a_missing_library_is_named_with_its_package(tmp_path):

@@ -42,5 +42,6 @@ nb::tuple RunBackward(const nb::dict& inputs, const nb::dict& upstream, const Wh
 
 // Adds the classes that need a server.
 void BindClient(nb::module_& module);
+void BindSequenceGroup(nb::module_& module);
 
 }  // namespace lossd::python

@@ -79,6 +79,7 @@ NB_MODULE(_core, module) {        // NOLINT(performance-unnecessary-value-param)
     return workspace > 0 ? std::make_shared<Engine>(workspace) : std::make_shared<Engine>();
   });
   BindClient(module);
+  BindSequenceGroup(module);
   module.def("check", Check);
   module.def("parse_size", ParseSize);
 }

@@ -50,6 +50,14 @@ class Executor:
         /,
     ) -> tuple[dict[str, OwnedTensor], Message, list[str], Step | None]: ...
 
+# Gives every rank's bytes, in rank order.
+AllGather: TypeAlias = Callable[[bytes], list[bytes]]
+
+class SequenceGroup(Executor):
+    def __init__(self, executor: Executor, rank: int, all_gather: AllGather, /) -> None: ...
+    @staticmethod
+    def abort(all_gather: AllGather, code: int, text: bytes, /) -> None: ...
+
 class Head:
     missed: list[str]
     def info(self) -> Message: ...

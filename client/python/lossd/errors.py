@@ -55,6 +55,12 @@ class BadStepWarning(LossdWarning):
     """A step in this process had a non-finite value or an extreme importance ratio."""
 
 
+def number_of(error: Exception) -> int:
+    """The core's code for an exception. One that is not lossd's is an internal error."""
+    numbers = {name: number for number, name in _CODES.items()}
+    return numbers.get(error.code if isinstance(error, Error) else Error.code, 13)
+
+
 def from_core(number: int, message: bytes) -> Error:
     """The exception for an error of the C++ core."""
     code = _CODES.get(number, Error.code)

@@ -4,13 +4,14 @@
 #include "server/rpc/handlers/admit.h"
 #include "server/rpc/handlers/handlers.h"
 #include "server/rpc/handlers/passes.h"
+#include "server/rpc/handlers/shard_call.h"
 
 namespace lossd {
 namespace {
 
-TensorMap OnesForLoss(const Task& task) {
-  const auto loss = task.outputs.find("loss");
-  if (loss == task.outputs.end()) {
+TensorMap OnesForLoss(const TensorMap& outputs) {
+  const auto loss = outputs.find("loss");
+  if (loss == outputs.end()) {
     Refuse("upstream: got nothing, want a gradient for an output");
   }
   const std::vector<double> ones(Elements(loss->second.shape), 1);
@@ -26,8 +27,8 @@ void RequireInline(const wire::Tensors& tensors) {
 // Needs no lease, as nothing of the step outlives the call.
 class ComputeHandler {
  public:
-  ComputeHandler(ServerCall& call, const v1::ComputeRequest& request, v1::ComputeResponse& response)
-      : call_(call), request_(request), response_(response) {}
+  ComputeHandler(ServerCall& call, const v1::ComputeRequest& request, v1::ComputeResponse& response, ShardCall& shard)
+      : call_(call), request_(request), response_(response), shard_(shard) {}
 
   void Run() {
     call_.server.leases.RefuseIfDraining();
@@ -49,14 +50,16 @@ class ComputeHandler {
     RunForward(call_, *open, /*streamed=*/false, nullptr, result).Wait();
     result.scores->RethrowFailure();
     call_.EndStage(&CallRecord::compute_seconds);
+    shard_.Finish(*open, result);
     if (open->step) {
       const TensorMap flowing =
-          request_.upstream().empty() ? OnesForLoss(open->loss->task()) : upstream.tensors();
+          request_.upstream().empty() ? OnesForLoss(result.outputs) : upstream.tensors();
       RunBackward(call_, *open, flowing, {}, gradients).Wait();
       call_.EndStage(&CallRecord::compute_seconds);
     }
     Reply(result, gradients);
     RecordForward(call_, *open, result);
+    shard_.Record(*open);
     RecordBackward(call_, *open, gradients.report);
   }
 
@@ -89,13 +92,15 @@ class ComputeHandler {
   ServerCall& call_;
   const v1::ComputeRequest& request_;
   v1::ComputeResponse& response_;
+  ShardCall& shard_;
 };
 
 }  // namespace
 
 void ServeCompute(ServerCall& call, const v1::ComputeRequest& request,
                   v1::ComputeResponse& response) {
-  ComputeHandler(call, request, response).Run();
+  ShardCall shard(call, request.call());
+  shard.Run([&] { ComputeHandler(call, request, response, shard).Run(); });
 }
 
 }  // namespace lossd

@@ -6,6 +6,7 @@
 #include "server/rpc/handlers/admit.h"
 #include "server/rpc/handlers/handlers.h"
 #include "server/rpc/handlers/passes.h"
+#include "server/rpc/handlers/shard_call.h"
 #include "server/rpc/tensor_transfer.h"
 
 namespace lossd {
@@ -15,10 +16,12 @@ namespace {
 // the whole reply went out, the step stays in the lease for its Backward.
 class ForwardHandler {
  public:
-  ForwardHandler(ServerCall& call, ForwardStream& stream)
+  ForwardHandler(ServerCall& call, ForwardStream& stream, const v1::ForwardRequest::Begin& begin,
+ ShardCall& shard)
       : call_(call),
         stream_(stream),
-        begin_(call.ReadBegin(stream)),
+        begin_(begin),
+        shard_(shard),
         lease_(call.server.leases.FindForNewWork(call.tenant, begin_.lease())),
         slot_(call.server.admission.Call(call.tenant)),
         open_(Admit()),
@@ -32,6 +35,7 @@ class ForwardHandler {
     receiver_.AnnounceTransfer(stream_);
     EngineResult result;
     ReceiveAndCompute(result);
+    shard_.Finish(*open_, result);
     Reply(result);
   }
 
@@ -87,6 +91,7 @@ class ForwardHandler {
     ServerCall::Write(stream_, response);
     sender_.Finish(stream_);
     RecordForward(call_, *open_, result);
+    shard_.Record(*open_);
     call_.WriteStages(stream_);
     // A client that gave up may have released the step before it was stored, and will not again.
     call_.CheckCancelled();
@@ -104,7 +109,8 @@ class ForwardHandler {
 
   ServerCall& call_;
   ForwardStream& stream_;
-  const v1::ForwardRequest::Begin begin_;
+  const v1::ForwardRequest::Begin& begin_;
+  ShardCall& shard_;
   const std::shared_ptr<Lease> lease_;
   const Charge slot_;
   wire::Announced announced_;  // points into begin_
@@ -115,6 +121,10 @@ class ForwardHandler {
 
 }  // namespace
 
-void ServeForward(ServerCall& call, ForwardStream& stream) { ForwardHandler(call, stream).Run(); }
+void ServeForward(ServerCall& call, ForwardStream& stream) {
+  const v1::ForwardRequest::Begin begin = call.ReadBegin(stream);
+  ShardCall shard(call, begin.call());
+  shard.Run([&] { ForwardHandler(call, stream, begin, shard).Run(); });
+}
 
 }  // namespace lossd

@@ -13,7 +13,7 @@ from torch import Tensor
 from lossd import _core, _gradient_sums, _tensors, client
 from lossd.client import Head
 from lossd.errors import Error, InvalidArgumentError
-from lossd.torch import _derivatives, sampling, tracing
+from lossd.torch import _derivatives, _sequence_group, sampling, tracing
 from lossd.torch._compiler import uncompiled
 
 
@@ -88,7 +88,7 @@ class _Call:
         overrides = self.trace.overrides if self.trace else {}
         if not tracing.may_borrow.get() and not isinstance(executor, _core.Client):
             overrides = overrides | {"borrow": False}
-        outputs, report, self.warnings, step = executor.forward(
+        outputs, report, self.warnings, step = _sequence_group.around(executor).forward(
             self.loss,
             overrides,
             sampling.next_request() if self.gradients else {},

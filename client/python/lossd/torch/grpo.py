@@ -2,29 +2,55 @@
 
 from __future__ import annotations
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from lossd import _tensors
+from lossd.errors import InvalidArgumentError
+from lossd.torch import _sequence_group
 from lossd.torch._module import LossModule, as_tensor
 from lossd.torch._step import Weight
 
 
-def _items_per_process(total: Tensor | None, mask: Tensor, hidden: Tensor) -> Tensor | None:
-    """DDP averages gradients, so each process divides by its share of all the group's tokens."""
+def _live_tokens(mask: Tensor, hidden: Tensor, split: bool) -> Tensor:
+    try:
+        device = _tensors.check("_input", hidden).device
+        return _tensors.check("attention_mask", mask).count_nonzero().to(device)
+    except InvalidArgumentError:
+        if not split:
+            raise
+        # The call itself will refuse them on all ranks, which must first get past the all-reduce.
+        device = torch.device("cpu" if "gloo" in dist.get_backend_config() else "cuda")
+        return torch.zeros((), dtype=torch.int64, device=device)
+
+
+def _items_per_process(
+    total: Tensor | None, mask: Tensor, hidden: Tensor, sequence_group: ProcessGroup | None
+) -> Tensor | None:
+    """DDP averages gradients, so each process divides by its share of all the group's tokens.
+
+    The ranks of a `sequence_group` have one batch between them, and count as one process.
+    """
     if not (dist.is_available() and dist.is_initialized()):
         return total
+    parts = _sequence_group.size(sequence_group)
+    if parts > 1 and parts == dist.get_world_size():
+        return total  # The core counts the group's tokens itself.
     if total is None:
-        device = _tensors.check("_input", hidden).device
-        total = _tensors.check("attention_mask", mask).count_nonzero().to(device)
+        total = _live_tokens(mask, hidden, split=parts > 1)
         dist.all_reduce(total)
-    return total.double() / dist.get_world_size()
+    if not isinstance(total, Tensor):
+        return total  # The call refuses it.
+    return total.double() * parts / dist.get_world_size()
 
 
 class FusedLinearGRPOLoss(LossModule):
     """GRPO, DAPO, GSPO and their relatives, through the head. See docs/losses.md.
 
     `compiled` and `chunk_size` are accepted for Liger-Kernel's sake and have no effect.
+    docs/shards.md describes `sequence_group` and `cu_seqlens`.
     """
 
     _kind = "grpo"
@@ -50,6 +76,7 @@ class FusedLinearGRPOLoss(LossModule):
         vespo_lambda_pos: float = 3.0,
         vespo_k_neg: float = 3.0,
         vespo_lambda_neg: float = 2.0,
+        sequence_group: ProcessGroup | None = None,
     ) -> None:
         super().__init__(
             beta=beta,
@@ -68,6 +95,7 @@ class FusedLinearGRPOLoss(LossModule):
             vespo_lambda_pos=vespo_lambda_pos,
             vespo_k_neg=vespo_k_neg,
             vespo_lambda_neg=vespo_lambda_neg,
+            sequence_group=sequence_group,
         )
 
     def forward(
@@ -86,6 +114,7 @@ class FusedLinearGRPOLoss(LossModule):
         vllm_is_ratio: Tensor | None = None,
         num_items_in_batch: Tensor | float | None = None,
         support_ids: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         """Returns (loss, (kl, clip_ratio)), or (loss, (clip_ratio,)) when beta is 0.
 
@@ -94,7 +123,7 @@ class FusedLinearGRPOLoss(LossModule):
         """
         items = as_tensor(num_items_in_batch)
         if self.loss_type in ("dapo", "cispo", "vespo"):
-            items = _items_per_process(items, attention_mask, _input)
+            items = _items_per_process(items, attention_mask, _input, self.sequence_group)
         out = self._run(
             _input=_input,
             lin_weight=lin_weight,
@@ -110,5 +139,6 @@ class FusedLinearGRPOLoss(LossModule):
             vllm_is_ratio=vllm_is_ratio,
             num_items_in_batch=items,
             support_ids=support_ids,
+            cu_seqlens=cu_seqlens,
         )
         return out["loss"], tuple(out[name] for name in ("kl", "clip_ratio") if name in out)

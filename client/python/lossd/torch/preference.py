@@ -2,11 +2,13 @@
 
 In the paired ones, the first half of the batch is chosen and the second rejected. Each returns
 (loss, metrics). `compiled` and `chunk_size` are there for Liger-Kernel's sake and have no effect.
+docs/shards.md describes `sequence_group` and `cu_seqlens`.
 """
 
 from __future__ import annotations
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from lossd.torch._module import LossModule, as_tensor
 from lossd.torch._step import Weight
@@ -55,6 +57,7 @@ class FusedLinearDPOLoss(LossModule):
         loss_type: str = "sigmoid",
         label_smoothing: float = 0.0,
         discopop_tau: float = 0.05,
+        sequence_group: ProcessGroup | None = None,
     ) -> None:
         super().__init__(
             ignore_index=ignore_index,
@@ -65,8 +68,7 @@ class FusedLinearDPOLoss(LossModule):
             average_log_prob=average_log_prob,
             loss_type=loss_type,
             label_smoothing=label_smoothing,
-            discopop_tau=discopop_tau,
-        )
+            discopop_tau=discopop_tau, sequence_group=sequence_group,)
 
     def forward(
         self,
@@ -77,6 +79,7 @@ class FusedLinearDPOLoss(LossModule):
         ref_input: Tensor | None = None,
         ref_weight: Weight | None = None,
         ref_bias: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         return _loss_and_metrics(
             self._run(
@@ -86,8 +89,7 @@ class FusedLinearDPOLoss(LossModule):
                 bias=bias,
                 ref_input=ref_input,
                 ref_weight=ref_weight,
-                ref_bias=ref_bias,
-            ),
+                ref_bias=ref_bias, cu_seqlens=cu_seqlens,),
             _PAIRED,
         )
 
@@ -107,6 +109,7 @@ class FusedLinearCPOLoss(LossModule):
         compiled: bool = True,
         average_log_prob: bool = False,
         chunk_size: int = 1,
+        sequence_group: ProcessGroup | None = None,
     ) -> None:
         super().__init__(
             ignore_index=ignore_index,
@@ -114,8 +117,7 @@ class FusedLinearCPOLoss(LossModule):
             alpha=alpha,
             label_smoothing=label_smoothing,
             compute_nll_loss=compute_nll_loss,
-            average_log_prob=average_log_prob,
-        )
+            average_log_prob=average_log_prob, sequence_group=sequence_group,)
 
     def forward(
         self,
@@ -123,9 +125,10 @@ class FusedLinearCPOLoss(LossModule):
         _input: Tensor,
         target: Tensor,
         bias: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         return _loss_and_metrics(
-            self._run(lin_weight=lin_weight, _input=_input, target=target, bias=bias), _PAIRED
+            self._run(lin_weight=lin_weight, _input=_input, target=target, bias=bias, cu_seqlens=cu_seqlens,), _PAIRED
         )
 
 
@@ -144,6 +147,7 @@ class FusedLinearSimPOLoss(LossModule):
         compiled: bool = True,
         gamma: float = 0.5,
         chunk_size: int = 1,
+        sequence_group: ProcessGroup | None = None,
     ) -> None:
         super().__init__(
             ignore_index=ignore_index,
@@ -151,8 +155,7 @@ class FusedLinearSimPOLoss(LossModule):
             alpha=alpha,
             label_smoothing=label_smoothing,
             compute_nll_loss=compute_nll_loss,
-            gamma=gamma,
-        )
+            gamma=gamma, sequence_group=sequence_group,)
 
     def forward(
         self,
@@ -160,9 +163,10 @@ class FusedLinearSimPOLoss(LossModule):
         _input: Tensor,
         target: Tensor,
         bias: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         return _loss_and_metrics(
-            self._run(lin_weight=lin_weight, _input=_input, target=target, bias=bias), _PAIRED
+            self._run(lin_weight=lin_weight, _input=_input, target=target, bias=bias, cu_seqlens=cu_seqlens,), _PAIRED
         )
 
 
@@ -178,8 +182,9 @@ class FusedLinearORPOLoss(LossModule):
         compute_nll_loss: bool = True,
         compiled: bool = True,
         chunk_size: int = 1,
+        sequence_group: ProcessGroup | None = None,
     ) -> None:
-        super().__init__(ignore_index=ignore_index, beta=beta, compute_nll_loss=compute_nll_loss)
+        super().__init__(ignore_index=ignore_index, beta=beta, compute_nll_loss=compute_nll_loss, sequence_group=sequence_group,)
 
     def forward(
         self,
@@ -188,6 +193,7 @@ class FusedLinearORPOLoss(LossModule):
         target: Tensor,
         bias: Tensor | None = None,
         nll_target: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         return _loss_and_metrics(
             self._run(
@@ -195,8 +201,7 @@ class FusedLinearORPOLoss(LossModule):
                 _input=_input,
                 target=target,
                 bias=bias,
-                nll_target=nll_target,
-            ),
+                nll_target=nll_target, cu_seqlens=cu_seqlens,),
             _ORPO,
         )
 
@@ -214,13 +219,13 @@ class FusedLinearKTOLoss(LossModule):
         use_ref_model: bool = False,
         average_log_prob: bool = False,
         chunk_size: int = 1,
+        sequence_group: ProcessGroup | None = None,
     ) -> None:
         super().__init__(
             ignore_index=ignore_index,
             beta=beta,
             use_ref_model=use_ref_model,
-            average_log_prob=average_log_prob,
-        )
+            average_log_prob=average_log_prob, sequence_group=sequence_group,)
 
     def forward(
         self,
@@ -233,6 +238,7 @@ class FusedLinearKTOLoss(LossModule):
         ref_weight: Weight | None = None,
         ref_bias: Tensor | None = None,
         kl: Tensor | float | None = None,
+        cu_seqlens: Tensor | None = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         return _loss_and_metrics(
             self._run(
@@ -244,7 +250,6 @@ class FusedLinearKTOLoss(LossModule):
                 ref_input=ref_input,
                 ref_weight=ref_weight,
                 ref_bias=ref_bias,
-                kl=as_tensor(kl),
-            ),
+                kl=as_tensor(kl), cu_seqlens=cu_seqlens,),
             _KTO,
         )
