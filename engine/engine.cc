@@ -1,5 +1,6 @@
 #include "lossd/engine.h"
 
+#include "engine/group/step.h"
 #include "engine/runner.h"
 
 namespace lossd {
@@ -9,7 +10,9 @@ Engine::Engine(int64_t workspace_bytes) : runner_(std::make_unique<StepRunner>(w
 Engine::~Engine() = default;
 
 Result Engine::Forward(const Request& request, const Context& context) {
-  EngineResult result = runner_->Forward(request, {context});
+  EngineResult result = context.vocab_group != nullptr
+                            ? ForwardOverGroup(*runner_, request, context)
+                            : runner_->Forward(request, {context});
   return {std::move(result.outputs), std::move(result.report), std::move(result.warnings),
           std::move(result.step)};
 }

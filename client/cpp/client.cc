@@ -31,6 +31,10 @@ void CheckParts(const Tensor& weight, const NamedHead& named, Backend& backend) 
 }
 
 Result ForwardOn(std::shared_ptr<Session> session, const Request& request, const Context& context) {
+  if (context.vocab_group != nullptr) {
+    Refuse(
+        "vocab_group: got one with a server, want an Engine; a server shards whole heads itself");
+  }
   auto step = std::make_shared<RemoteStep>(std::move(session));
   Result result = step->Forward(request, context);
   if (!request.gradients.empty()) result.step = std::move(step);

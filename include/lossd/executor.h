@@ -12,6 +12,7 @@
 #include "lossd/tensor.h"
 #include "lossd/v1/losses.pb.h"
 #include "lossd/v1/step.pb.h"
+#include "lossd/vocab_group.h"
 
 namespace lossd {
 
@@ -31,6 +32,10 @@ struct Context {
   Placement placement = {};
   // Polled on the calling thread. Once it returns true, the call ends with kCancelled.
   std::function<bool()> interrupted = nullptr;
+  // For an Engine, in both passes: weights and biases are this rank's rows, in rank order. All
+  // ranks make the call with the same other inputs, and get whole outputs and the whole hidden
+  // gradient.
+  VocabGroup* vocab_group = nullptr;
 
   void CheckInterrupt() const;
 };

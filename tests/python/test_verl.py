@@ -195,7 +195,7 @@ def test_it_says_when_it_is_first_used_and_when_it_is_not(fuse, monkeypatch, cap
         patch.setattr(
             torch_functional.FusedLinearForPPO, "forward", lambda _, **kw: verls(*kw.values())
         )
-        with pytest.warns(lossd.LossdWarning, match="Megatron is not supported"):
+        with pytest.warns(lossd.LossdWarning, match="Set use_fused_kernels=True"):
             ppo_step(model, False)
     for _ in range(2):
         ppo_step(model, False)

@@ -8,6 +8,8 @@
 
 #include "base/size.h"
 #include "client/python/binding/calls.h"
+#include "client/python/binding/outline.h"
+#include "client/python/binding/vocab_group.h"
 #include "engine/losses/ratios.h"
 #include "engine/losses/registry.h"
 #include "lossd/engine.h"
@@ -16,25 +18,39 @@
 namespace lossd::python {
 namespace {
 
+std::optional<PythonGroup> GroupOf(nb::handle group) {
+  return group.is_none() ? std::nullopt : std::optional<PythonGroup>(std::in_place, group);
+}
+
+Context Over(std::optional<PythonGroup>& group, Context context) {
+  if (group) context.vocab_group = &*group;
+  return context;
+}
+
 nb::tuple Forward(Executor& executor, const nb::dict& loss, const nb::dict& execution,
                   const nb::dict& sampling, const nb::dict& inputs,
                   const std::map<std::string, int>& gradients, const Where& where,
-                  Interrupts::Mode mode) {
+                  Interrupts::Mode mode, nb::handle group) {
   Request request{.loss = {}, .inputs = Borrow(inputs)};
   Fill(request.loss, loss);
   Fill(request.execution, execution);
   if (!sampling.empty()) Fill(request.sampling.emplace(), sampling);
   for (const auto& [name, dtype] : gradients) request.gradients[name] = static_cast<DType>(dtype);
-  const Result result = Unlocked(
-      where, mode, [&](const Context& context) { return executor.Forward(request, context); });
+  std::optional<PythonGroup> ranks = GroupOf(group);
+  const Result result = Unlocked(where, mode, [&](const Context& context) {
+    return executor.Forward(request, Over(ranks, context));
+  });
   return nb::make_tuple(Export(result.outputs), ToDict(result.report), result.warnings,
                         result.step);
 }
 
 nb::tuple Backward(Step& step, const nb::dict& inputs, const nb::dict& upstream, const Where& where,
-                   Interrupts::Mode mode) {
+                   Interrupts::Mode mode, nb::handle group) {
+  std::optional<PythonGroup> ranks = GroupOf(group);
   return RunBackward(inputs, upstream, where, mode,
-                     [&](const auto&... arguments) { return step.Backward(arguments...); });
+                     [&](const TensorMap& given, const TensorMap& flowing, const Context& context) {
+                       return step.Backward(given, flowing, Over(ranks, context));
+                     });
 }
 
 void Check(const nb::dict& loss) {
@@ -73,13 +89,20 @@ NB_MODULE(_core, module) {        // NOLINT(performance-unnecessary-value-param)
       .value("NONE", Interrupts::Mode::kNone)
       .value("HANDLERS", Interrupts::Mode::kHandlers)
       .value("SIGINT", Interrupts::Mode::kSigint);
-  nb::class_<Step>(module, "Step").def("needs", &Step::Needs).def("backward", Backward);
-  nb::class_<Executor>(module, "Executor").def("forward", Forward);
+  const nb::arg given;
+  const auto group = nb::arg("group").none() = nb::none();
+  nb::class_<Step>(module, "Step")
+      .def("needs", &Step::Needs)
+      .def("backward", Backward, given, given, given, given, group);
+  nb::class_<Executor>(module, "Executor")
+      .def("forward", Forward, given, given, given, given, given, given, given, group);
+  module.def("vote", Vote);
   module.def("engine", [](int64_t workspace) -> std::shared_ptr<Executor> {
     return workspace > 0 ? std::make_shared<Engine>(workspace) : std::make_shared<Engine>();
   });
   BindClient(module);
   BindSequenceGroup(module);
   module.def("check", Check);
+  module.def("outline", Outline);
   module.def("parse_size", ParseSize);
 }

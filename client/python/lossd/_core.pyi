@@ -1,6 +1,6 @@
 import enum
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from torch import Tensor
 
@@ -26,6 +26,16 @@ class Interrupts(enum.Enum):
     HANDLERS = 1  # it runs Python's signal handlers, as only the main thread may
     SIGINT = 2  # it watches for SIGINT itself, on another thread
 
+# As in include/lossd/vocab_group.h. Memory is given by CUDA index or -1, address and size in bytes.
+class VocabGroup(Protocol):
+    rank: int
+    size: int
+    @property
+    def all_gather_on_host(self) -> Callable[[bytes], bytearray]: ...
+    def all_gather(self, device: int, own: int, gathered: int, size: int, /) -> None: ...
+    def start_all_reduce(self, device: int, address: int, size: int, /) -> None: ...
+    def join(self) -> None: ...
+
 class Step:
     def needs(self) -> list[str]: ...
     def backward(
@@ -35,6 +45,7 @@ class Step:
         device: DeviceContext,
         interrupts: Interrupts,
         /,
+        group: VocabGroup | None = None,
     ) -> tuple[dict[str, OwnedTensor], Message]: ...
 
 class Executor:
@@ -48,6 +59,7 @@ class Executor:
         device: DeviceContext,
         interrupts: Interrupts,
         /,
+        group: VocabGroup | None = None,
     ) -> tuple[dict[str, OwnedTensor], Message, list[str], Step | None]: ...
 
 # Gives every rank's bytes, in rank order.
@@ -120,5 +132,13 @@ def connect(
     interrupts: Interrupts,
     /,
 ) -> Client: ...
+
+# A barrier, which raises on all ranks if any brings an error: a gRPC code above 0.
+def vote(group: VocabGroup, code: int, message: bytes, /) -> None: ...
 def check(loss: Message, /) -> None: ...
+
+# A call's outputs, each with its dtype and shape, and the inputs that its backward pass reads.
+def outline(
+    loss: Message, inputs: Mapping[str, TensorView], /
+) -> tuple[dict[str, tuple[int, list[int]]], list[str]]: ...
 def parse_size(field: str, text: str, /) -> int: ...

@@ -178,6 +178,10 @@ class GradientSum:
             return False
 
 
+def any_open() -> bool:
+    return len(_sums) > 0
+
+
 def find(weight: object) -> GradientSum | None:
     """The weight's sum, if it still has one after `check`."""
     with _lock:

@@ -26,6 +26,10 @@ _DTYPES = (
 DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES, 1)}
 
 
+def dtype_of(number: int) -> torch.dtype:
+    return _DTYPES[number - 1]
+
+
 def has_storage(tensor: Tensor) -> bool:
     """False after FSDP has freed a parameter's storage, which leaves its shape as it was."""
     return tensor.numel() == 0 or tensor.untyped_storage().nbytes() > 0
@@ -38,6 +42,8 @@ def version(tensor: Tensor) -> int:
 
 def check(name: str, value: object) -> Tensor:
     """Refuses anything whose elements the core could not simply read."""
+    if torch.compiler.is_dynamo_compiling() and isinstance(value, Tensor):
+        return value  # It has no memory yet, and is checked when the call runs.
     if isinstance(value, torch.nn.Module):
         got = f"the module {type(value).__name__}"
         want = "its weight, or lossd.torch.Adapted for one with LoRA, which `.weight` leaves out"
@@ -48,7 +54,10 @@ def check(name: str, value: object) -> Tensor:
         want = "a plain one; use backward() or torch.autograd.grad, for one gradient at a time"
     elif type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         got = f"a {type(value).__name__}"
-        want = "a plain tensor; gather a sharded one and dequantise a quantised one first"
+        want = (
+            "a plain tensor; dequantise a quantised one, gather one that FSDP has sharded, and "
+            "pass vocab_group with a tensor-parallel one"
+        )
     elif not (value.is_cuda or value.is_cpu) or value.layout != torch.strided or value.is_nested:
         got, want = f"a {value.layout} tensor on {value.device}", "a dense one on a CPU or CUDA GPU"
     elif value.dtype not in DTYPE_NUMBERS:

@@ -1,4 +1,4 @@
-"""Importing this makes verl's FSDP engine compute log-probabilities with lossd.
+"""Importing this makes verl's FSDP and Megatron engines compute log-probabilities with lossd.
 
 Name it as `actor_rollout_ref.model.external_lib`. See docs/verl.md.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
+import importlib.util
 import inspect
 import sys
 import warnings
@@ -17,6 +18,7 @@ from typing import Any
 import torch
 import verl
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from lossd import client
 from lossd._trainers import head, matching, named
@@ -43,8 +45,8 @@ except ModuleNotFoundError as error:
     raise InvalidArgumentError(f"{_PACKAGE}: got no {error.name}, want it; {_ADVICE}") from error
 
 _UNUSED = (
-    "lossd.verl is loaded, but verl is not calling it. Use the FSDP engine, as Megatron is not "
-    "supported, with use_fused_kernels=True and fused_kernel_options.impl_backend=torch"
+    "lossd.verl is loaded, but verl is not calling it. Set use_fused_kernels=True, and for the "
+    "FSDP engine also fused_kernel_options.impl_backend=torch"
 )
 _REF_HEAD = "LOSSD_REF_HEAD"
 
@@ -70,6 +72,14 @@ def _head_spec_of(model: Any) -> HeadSpec:
     )
 
 
+def _note_use() -> None:
+    global _used
+    if not _used:
+        _used = True
+        where = "on a server" if client.remote() else "in this process"
+        print(f"lossd.verl: computing log-probabilities {where}", file=sys.stderr)
+
+
 @uncompiled
 def _score(
     self: Any,
@@ -79,11 +89,7 @@ def _score(
     temperature: float = 1.0,
 ) -> tuple[Tensor, ...]:
     """`FusedLinearForPPO.forward`: float32 log-probabilities, and entropy in the hidden type."""
-    global _used
-    if not _used:
-        _used = True
-        where = "on a server" if client.remote() else "in this process"
-        print(f"lossd.verl: computing log-probabilities {where}", file=sys.stderr)
+    _note_use()
     model = _model.get()
 
     def compute(operands: Operands) -> tuple[Tensor, ...]:
@@ -100,6 +106,34 @@ def _score(
     spec: HeadSpec = model._lossd_head_spec
     hidden = hidden_states if spec.hidden_scale == 1 else hidden_states * spec.hidden_scale
     return head.with_weights(model, hidden, spec.transform, compute)
+
+
+@uncompiled
+def _score_shard(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    temperature: float = 1.0,
+    reduction: str = "none",
+    dist_process_group: ProcessGroup | None = None,
+) -> tuple[Tensor | None, Tensor | None]:
+    """The Megatron engine's `linear_cross_entropy`: flat float32 log-probabilities and entropy."""
+    from lossd import megatron
+
+    if reduction != "none":
+        raise InvalidArgumentError(f"reduction: got {reduction!r}, want 'none'")
+    if client._setting("ref_head"):
+        raise InvalidArgumentError(f"{_REF_HEAD}: got one for the Megatron engine, want none")
+    _note_use()
+    out = logprobs(
+        hidden.flatten(0, -2),
+        weight,
+        labels.flatten(),
+        temperature=temperature,
+        outputs=("logp", "entropy"),
+        vocab_group=megatron.sharded_over(dist_process_group),
+    )
+    return out.logp, out.entropy
 
 
 def _recording_head_specs(patch_forward: Callable[..., None]) -> Callable[..., None]:
@@ -229,6 +263,24 @@ def _install() -> None:
     _rebind(ppo_loss, _reporting(ppo_loss))
     if client._setting("ref_head"):
         _install_ref_head()
+    if importlib.util.find_spec("megatron") is not None:
+        # verl imports its engines in an order that matters, and goes without any that fails to.
+        with contextlib.suppress(ImportError):
+            importlib.import_module("verl.workers.engine")
+            _install_megatron(importlib.import_module("verl.models.mcore.model_forward_fused"))
+
+
+def _install_megatron(module: Any) -> None:
+    """verl's own gather would sum the hidden gradient a second time, so both are replaced."""
+    from lossd import megatron
+
+    names = ("linear_cross_entropy", "gather_from_sequence_parallel_region")
+    if missing := [name for name in names if not hasattr(module, name)]:
+        raise InvalidArgumentError(
+            f"{_PACKAGE}: got no {module.__name__}.{missing[0]}, want it; {_ADVICE}"
+        )
+    module.linear_cross_entropy = _score_shard
+    module.gather_from_sequence_parallel_region = megatron.gather_sequence
 
 
 def _install_ref_head() -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lossd._trainers import head, named
+from lossd._trainers import column_parallel, head, named
 from lossd._trainers.logits import DeferredLogits, Operands, Transform
 from lossd._trainers.patching import replaced
 from lossd.errors import Error, InvalidArgumentError
@@ -25,6 +25,7 @@ class Deferral:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.losses = 0
+        self._style: column_parallel.Style | None = None
 
     @uncompiled
     def activate(self) -> contextlib.ExitStack:
@@ -32,6 +33,8 @@ class Deferral:
         outer, linear, _ = head.parts_of(self.model)
         # Accelerate wraps `forward` only to move tensors, which `head.with_weights` does too.
         forward = linear._old_forward if hasattr(linear, "_hf_hook") else linear.forward
+        self._style = column_parallel.style_of(linear, forward)
+        forward = self._style.forward if self._style else forward
         if getattr(forward, "__func__", None) is not torch.nn.Linear.forward:
             raise InvalidArgumentError(
                 f"the head of {type(self.model).__name__}: got a replaced `forward`, which lossd "
@@ -43,17 +46,26 @@ class Deferral:
         owner, name = (outer, "forward") if unit is None else (unit, "_call_impl")
         undo = contextlib.ExitStack()
         undo.enter_context(head.eager(self.model))
+        undo.enter_context(column_parallel.without_hooks(linear))
         undo.enter_context(replaced(owner, name, self._defer))
         undo.enter_context(replaced(linear, named.DEFERRED, True))
         return undo
 
     @uncompiled
+<<<<<<< HEAD
     def _defer(self, input: Tensor, adapter_names: object = None) -> DeferredLogits:
         if adapter_names is not None:
             raise InvalidArgumentError(
                 "adapter_names: got adapters that differ between rows, want the same for all; use "
                 "`set_adapter`"
             )
+||||||| 9f2fdf7
+    def _defer(self, input: Tensor) -> DeferredLogits:
+=======
+    def _defer(self, input: Tensor) -> DeferredLogits:
+        if self._style is not None:
+            input = self._style.whole_input(input)
+>>>>>>> vocab
         kind = input.device.type
         autocast = contextlib.nullcontext if kind == "meta" else _autocast_now(kind)
         transform = Transform(head.shape_of(self.model)[0])
@@ -95,13 +107,16 @@ class Deferral:
 
     def _compute(self, loss: Any, logits: DeferredLogits, target: Tensor) -> Tensor:
         def compute(operands: Operands) -> tuple[Tensor]:
-            hidden, weight, bias, scale, softcap = operands
+            (hidden, weight, bias, scale, softcap), group = column_parallel.with_group(operands)
             ids = target.to(hidden.device)
             if scale == 1:
+                loss.vocab_group = group
                 return (loss(weight, hidden, ids, bias),)
             # The cross-entropy class has no scale, and scaling 16-bit hidden states would round.
             live = ids != loss.ignore_index
-            logp = logprobs(hidden, weight, ids, bias, live, 1.0, scale, softcap).logp
+            logp = logprobs(
+                hidden, weight, ids, bias, live, 1.0, scale, softcap, vocab_group=group
+            ).logp
             assert logp is not None
             if loss.reduction == "none":
                 return (-logp,)

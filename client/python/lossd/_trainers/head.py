@@ -15,6 +15,7 @@ from lossd._trainers import adapters, named
 from lossd._trainers.logits import Operands, Transform
 from lossd._trainers.patching import replaced
 from lossd.errors import InvalidArgumentError
+from lossd.torch._vocab_group import is_dtensor as is_dtensor
 
 ZERO3_ADVICE = "use ZeRO stage 2 or FSDP, which keep the head whole during both passes"
 
@@ -22,10 +23,6 @@ ZERO3_ADVICE = "use ZeRO stage 2 or FSDP, which keep the head whole during both 
 def _is_instance(value: object, module: str, name: str) -> bool:
     """`isinstance` without importing `module`: if nobody has, its class has no instances."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
-def is_dtensor(tensor: Tensor) -> bool:
-    return _is_instance(tensor, "torch.distributed.tensor", "DTensor")
 
 
 def is_fsdp2_unit(module: nn.Module) -> bool:

@@ -9,11 +9,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from lossd import _core, _gradient_sums, _tensors, client
 from lossd.client import Head
 from lossd.errors import Error, InvalidArgumentError
+<<<<<<< HEAD
 from lossd.torch import _derivatives, _sequence_group, sampling, tracing
+||||||| 9f2fdf7
+from lossd.torch import _derivatives, sampling, tracing
+=======
+from lossd.torch import _derivatives, _vocab_group, sampling, tracing
+>>>>>>> vocab
 from lossd.torch._compiler import uncompiled
 
 
@@ -48,7 +55,7 @@ class InputNames(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Call:
+class Call:
     """What the forward and backward passes of one call share."""
 
     loss: dict[str, Any]  # the `Loss` message
@@ -60,12 +67,18 @@ class _Call:
     interrupts: _core.Interrupts
     heads: dict[str, Head]  # the inputs that are named heads
     weights: Sequence[str]  # the inputs that are weights, named or not
+    collectives: _vocab_group.Collectives | None = None  # if the weights are this rank's rows
     weight: Tensor | None = None  # the trained head, if it is a parameter
     in_block: bool = False  # the step began inside that weight's `accumulate`
     # The inputs that get a gradient, each with the number of its dtype.
     gradients: dict[str, int] = dataclasses.field(default_factory=dict)
     outputs: list[str] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
+
+    def train(self, name: str, own: torch.dtype) -> None:
+        """Asks for the gradient of an input of this type, in float32 if the input is cast."""
+        dtype = own if self.casts.get(name, own) == own else torch.float32
+        self.gradients[name] = _tensors.DTYPE_NUMBERS[dtype]
 
     def prepare(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Casts only hidden states. The core casts a weight itself, as much as it needs of it."""
@@ -96,6 +109,7 @@ class _Call:
             self.gradients,
             context,
             self.interrupts,
+            self.collectives,
         )
         for name, head in self.heads.items():
             # The core warns once for a client, and `_follow` once for each handle.
@@ -116,6 +130,9 @@ class _Call:
 
         The first backward pass outside it collects that sum.
         """
+        if self.collectives is not None:
+            sharded = functools.partial(step.backward, group=self.collectives)
+            return self._run_backward(sharded, inputs, upstream)
         total = _gradient_sums.find(self.weight)
         if total is not None and total.reaches_grad():
             with total.turn(self.in_block) as adding:
@@ -187,7 +204,7 @@ class _Call:
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, names: list[str], *values: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: Call, names: list[str], *values: Tensor) -> tuple[Tensor, ...]:
         inputs = dict(zip(names, values, strict=True))
         outputs, step = call.forward(inputs)
         assert step is not None
@@ -211,10 +228,16 @@ class _Function(torch.autograd.Function):
     @staticmethod
     @uncompiled
     def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        collectives = ctx.call.collectives
+        with _vocab_group.failing_together(collectives and collectives.group):
+            return _Function._gradients(ctx, grad_outputs)
+
+    @staticmethod
+    def _gradients(ctx: Any, grad_outputs: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise InvalidArgumentError("create_graph: got True, but lossd has no second derivative")
         _derivatives.refuse_transforms()
-        call: _Call = ctx.call
+        call: Call = ctx.call
         saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
         saved |= {
             n: value for n, (value, was) in ctx.constants.items() if _tensors.version(value) == was
@@ -233,7 +256,7 @@ class _Function(torch.autograd.Function):
         return None, None, *(gradients.get(name) for name in ctx.names)
 
 
-def calls_behind(loss: Tensor) -> Iterator[_Call]:
+def calls_behind(loss: Tensor) -> Iterator[Call]:
     """The calls of lossd in the loss's autograd graph."""
     pending: list[Any] = [loss.grad_fn]
     seen = set()
@@ -278,6 +301,7 @@ def run(
     given: Mapping[str, object],
     models: Sequence[InputNames],
     differentiable: Sequence[str] = ("loss",),
+    vocab_group: ProcessGroup | None = None,
 ) -> tuple[dict[str, Tensor], list[str]]:
     """Returns a loss's outputs by name, and its warnings.
 
@@ -286,8 +310,28 @@ def run(
         given: its inputs. None stands for an absent one.
         models: the model that is trained, then perhaps a reference or a teacher.
         differentiable: the outputs that have a gradient.
+        vocab_group: if given, the weights and biases are this rank's rows.
     """
+<<<<<<< HEAD
     given = _apart(given, models)
+||||||| 9f2fdf7
+=======
+    if vocab_group is None:
+        return _run(loss, given, models, differentiable, None)
+    with _vocab_group.failing_together(vocab_group):
+        sharded = [name for model in models for name in (model.weight, model.bias)]
+        local = _vocab_group.local_inputs(given, sharded, vocab_group)
+        return _run(loss, local, models, differentiable, _vocab_group.Collectives(vocab_group))
+
+
+def describe(
+    loss: dict[str, Any],
+    given: Mapping[str, object],
+    models: Sequence[InputNames],
+    differentiable: Sequence[str],
+) -> tuple[Call, dict[str, Tensor]]:
+    """Checks the arguments of `run`. Returns their call, so far without gradients, and tensors."""
+>>>>>>> vocab
     _derivatives.refuse_transforms()
     for options in loss.values():
         _derivatives.refuse_trainable_options(options)
@@ -302,7 +346,7 @@ def run(
         _derivatives.refuse_tangents({name: inputs[name] for name in trained.all if name in inputs})
     casts = _casts(models, {**inputs, **heads})
     device = inputs[trained.hidden].device
-    call = _Call(
+    call = Call(
         loss,
         trained,
         device,
@@ -313,12 +357,22 @@ def run(
         heads,
         [model.weight for model in models],
     )
+    return call, inputs
+
+
+def _run(
+    loss: dict[str, Any],
+    given: Mapping[str, object],
+    models: Sequence[InputNames],
+    differentiable: Sequence[str],
+    collectives: _vocab_group.Collectives | None,
+) -> tuple[dict[str, Tensor], list[str]]:
+    call, inputs = describe(loss, given, models, differentiable)
+    call.collectives, trained = collectives, call.trained
     if torch.is_grad_enabled() and differentiable:
         for name in trained.all:
             if name in inputs and inputs[name].requires_grad:
-                own = inputs[name].dtype
-                dtype = own if casts.get(name, own) == own else torch.float32
-                call.gradients[name] = _tensors.DTYPE_NUMBERS[dtype]
+                call.train(name, inputs[name].dtype)
     if trained.weight in call.gradients and inputs[trained.weight].is_leaf:
         call.weight = inputs[trained.weight]
         if (total := _gradient_sums.find(call.weight)) is not None:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from lossd import _core, _tensors
 from lossd.errors import Error, InvalidArgumentError
-from lossd.torch import sampling
+from lossd.torch import _vocab_group, sampling
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -133,6 +133,7 @@ class Pending(Generic[T]):
         self._device, self._pid = device, os.getpid()
         context = contextvars.copy_context()
         context.run(sampling.pin_mode)
+        context.run(_vocab_group.in_background.set, True)
         self._future = _workers(self._pid).submit(functools.partial(context.run, run))
 
     def done(self) -> bool:

@@ -6,6 +6,7 @@ import dataclasses
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from lossd.errors import InvalidArgumentError
 from lossd.torch._module import LossModule
@@ -45,8 +46,10 @@ class FusedLinearCrossEntropyLoss(LossModule):
         use_token_scaling: bool = False,
         return_token_accuracy: bool = False,
         return_predicted_tokens: bool = False,
+        vocab_group: ProcessGroup | None = None,
     ) -> None:
         super().__init__(
+            vocab_group,
             ignore_index=ignore_index,
             lse_square_scale=lse_square_scale,
             label_smoothing=label_smoothing,

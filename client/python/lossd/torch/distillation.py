@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from lossd.torch._module import LossModule
 from lossd.torch._step import InputNames, Weight
@@ -30,8 +31,10 @@ class _SoftAndHardLoss(LossModule):
         compiled: bool = True,
         chunk_size: int = 1024,
         return_soft_hard_loss: bool = False,
+        vocab_group: ProcessGroup | None = None,
     ) -> None:
         super().__init__(
+            vocab_group,
             weight_hard_loss=weight_hard_loss,
             weight_soft_loss=weight_soft_loss,
             beta=beta,
@@ -89,8 +92,11 @@ class FusedLinearJSD(LossModule):
         ignore_index: int = -100,
         temperature: float = 1.0,
         accum_dtype: torch.dtype | None = None,
+        vocab_group: ProcessGroup | None = None,
     ) -> None:
-        super().__init__(jsd_beta=jsd_beta, ignore_index=ignore_index, temperature=temperature)
+        super().__init__(
+            vocab_group, jsd_beta=jsd_beta, ignore_index=ignore_index, temperature=temperature
+        )
 
     def forward(
         self,

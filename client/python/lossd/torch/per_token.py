@@ -8,11 +8,21 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from lossd import _tensors
+<<<<<<< HEAD
 from lossd.errors import InvalidArgumentError, LossdWarning
 from lossd.torch import _derivatives, _step
 from lossd.torch._compiler import uncompiled
+||||||| 9f2fdf7
+from lossd.errors import InvalidArgumentError
+from lossd.torch import _derivatives, _step
+from lossd.torch._compiler import uncompiled
+=======
+from lossd.errors import InvalidArgumentError
+from lossd.torch import _derivatives, _dispatch, _vocab_group
+>>>>>>> vocab
 from lossd.torch._step import InputNames, Weight
 
 _DIFFERENTIABLE = ("logp", "entropy", "lse", "score_logp", "rest_logp", "top_logp")
@@ -45,7 +55,6 @@ class Divergence(NamedTuple):
     entropy: Tensor
 
 
-@uncompiled
 def _for_each_token(temperature: Tensor, ids: Tensor) -> Tensor:
     _derivatives.refuse_trainable_options({"temperature": temperature})
     shape = _tensors.check("ids", ids).shape
@@ -72,6 +81,7 @@ def logprobs(
     score_ids: Tensor | None = None,
     support_ids: Tensor | None = None,
     top_k: int | None = None,
+    vocab_group: ProcessGroup | None = None,
 ) -> Logprobs:
     """Scores `ids` [...] under the logits of `hidden` [..., H] and the head `weight` [V, H].
 
@@ -88,15 +98,18 @@ def logprobs(
             these ids alone, which must hold the token's own. A row of padding means no support.
         top_k: gives so many of the whole vocabulary's likeliest `top_ids`, and their `top_logp`.
             The likeliest come first, and the lowest id first among equals.
+        vocab_group: `weight` and `bias` are this rank's rows of a head that is sharded over it. All
+            ranks get whole outputs and the whole hidden gradient. See docs/tensor-parallel.md.
     """
-    outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
-    if not outputs:
-        raise InvalidArgumentError("outputs: got none, want at least one, such as 'logp'")
-    # These come with their argument, whether or not they are named.
-    implied = ["score_logp"] * (score_ids is not None) + ["top_ids", "top_logp"] * bool(top_k)
-    temperatures = None
-    if isinstance(temperature, Tensor) and temperature.numel() != 1:
-        temperatures, temperature = _for_each_token(temperature, ids), 1.0
+    with _vocab_group.failing_together(vocab_group):
+        outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
+        if not outputs:
+            raise InvalidArgumentError("outputs: got none, want at least one, such as 'logp'")
+        # These come with their argument, whether or not they are named.
+        implied = ["score_logp"] * (score_ids is not None) + ["top_ids", "top_logp"] * bool(top_k)
+        temperatures = None
+        if isinstance(temperature, Tensor) and temperature.numel() != 1:
+            temperatures, temperature = _for_each_token(temperature, ids), 1.0
     options = {
         "temperature": temperature,
         "logit_scale": logit_scale,
@@ -114,11 +127,12 @@ def logprobs(
         "score_ids": score_ids,
         "support_ids": support_ids,
     }
-    results, _ = _step.run(
+    results, _ = _dispatch.run(
         {"logprobs": options},
         inputs,
         [InputNames("hidden", "weight", "bias")],
         [name for name in _DIFFERENTIABLE if name in outputs or name in implied],
+        vocab_group,
     )
     results = {name: out for name, out in results.items() if name in outputs or name in implied}
     return Logprobs(**results)
@@ -138,6 +152,7 @@ def divergence(
     student_softcap: float | None = None,
     teacher_logit_scale: float = 1.0,
     teacher_softcap: float | None = None,
+    vocab_group: ProcessGroup | None = None,
 ) -> Divergence:
     """Each token's Jensen-Shannon divergence from the teacher, and the student's entropy.
 
@@ -164,9 +179,17 @@ def divergence(
         mask,
     )
     inputs = dict(zip((*student, *teacher, "mask"), tensors, strict=True))
+<<<<<<< HEAD
     results, messages = _step.run(
         {"divergence": options}, inputs, [student, teacher], ["divergence"]
     )
     for message in messages:
         warnings.warn(f"divergence: {message}", LossdWarning, stacklevel=2)
+||||||| 9f2fdf7
+    results, _ = _step.run({"divergence": options}, inputs, [student, teacher], ["divergence"])
+=======
+    results, _ = _dispatch.run(
+        {"divergence": options}, inputs, [student, teacher], ["divergence"], vocab_group
+    )
+>>>>>>> vocab
     return Divergence(**results)

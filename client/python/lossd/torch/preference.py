@@ -57,9 +57,15 @@ class FusedLinearDPOLoss(LossModule):
         loss_type: str = "sigmoid",
         label_smoothing: float = 0.0,
         discopop_tau: float = 0.05,
+<<<<<<< HEAD
         sequence_group: ProcessGroup | None = None,
+||||||| 9f2fdf7
+=======
+        vocab_group: ProcessGroup | None = None,
+>>>>>>> vocab
     ) -> None:
         super().__init__(
+            vocab_group,
             ignore_index=ignore_index,
             beta=beta,
             alpha=alpha,
@@ -109,9 +115,15 @@ class FusedLinearCPOLoss(LossModule):
         compiled: bool = True,
         average_log_prob: bool = False,
         chunk_size: int = 1,
+<<<<<<< HEAD
         sequence_group: ProcessGroup | None = None,
+||||||| 9f2fdf7
+=======
+        vocab_group: ProcessGroup | None = None,
+>>>>>>> vocab
     ) -> None:
         super().__init__(
+            vocab_group,
             ignore_index=ignore_index,
             beta=beta,
             alpha=alpha,
@@ -147,9 +159,15 @@ class FusedLinearSimPOLoss(LossModule):
         compiled: bool = True,
         gamma: float = 0.5,
         chunk_size: int = 1,
+<<<<<<< HEAD
         sequence_group: ProcessGroup | None = None,
+||||||| 9f2fdf7
+=======
+        vocab_group: ProcessGroup | None = None,
+>>>>>>> vocab
     ) -> None:
         super().__init__(
+            vocab_group,
             ignore_index=ignore_index,
             beta=beta,
             alpha=alpha,
@@ -182,9 +200,22 @@ class FusedLinearORPOLoss(LossModule):
         compute_nll_loss: bool = True,
         compiled: bool = True,
         chunk_size: int = 1,
+<<<<<<< HEAD
         sequence_group: ProcessGroup | None = None,
+||||||| 9f2fdf7
+=======
+        vocab_group: ProcessGroup | None = None,
+>>>>>>> vocab
     ) -> None:
+<<<<<<< HEAD
         super().__init__(ignore_index=ignore_index, beta=beta, compute_nll_loss=compute_nll_loss, sequence_group=sequence_group,)
+||||||| 9f2fdf7
+        super().__init__(ignore_index=ignore_index, beta=beta, compute_nll_loss=compute_nll_loss)
+=======
+        super().__init__(
+            vocab_group, ignore_index=ignore_index, beta=beta, compute_nll_loss=compute_nll_loss
+        )
+>>>>>>> vocab
 
     def forward(
         self,
@@ -219,9 +250,15 @@ class FusedLinearKTOLoss(LossModule):
         use_ref_model: bool = False,
         average_log_prob: bool = False,
         chunk_size: int = 1,
+<<<<<<< HEAD
         sequence_group: ProcessGroup | None = None,
+||||||| 9f2fdf7
+=======
+        vocab_group: ProcessGroup | None = None,
+>>>>>>> vocab
     ) -> None:
         super().__init__(
+            vocab_group,
             ignore_index=ignore_index,
             beta=beta,
             use_ref_model=use_ref_model,
