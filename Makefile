@@ -28,8 +28,9 @@ compile: .venv/build-tools
 	&& echo "lossd: built in $$(($$(date +%s) - start)) seconds"
 	@test -f build/liblossd_cuda.so || echo "lossd: found no nvcc of CUDA 13, so this build is CPU-only"
 
+# `make wheel PYTHON=python3.12` builds one for that Python and all later ones.
 wheel: .venv/installed
-	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/build-wheel dist
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) LOSSD_BLACKWELL=ON scripts/build-wheel dist $(filter-out python3,$(PYTHON))
 
 demo: build
 	$(BIN)/python examples/demo.py
@@ -77,6 +78,8 @@ baseline: .venv/installed
 
 test-install: build
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) LOSSD_TEST_GIT=1 $(BIN)/pytest -q tests/python/test_package.py
+	$(call apart,megatron-0.21.0,megatron-core==0.21.0)
+	MEGATRON_RELEASE=0.21.0 $(BIN)/pytest -q tests/python/test_megatron.py -k 'not verl'
 
 lint: build
 	$(BIN)/ruff check
@@ -113,10 +116,16 @@ grpcurl: .venv/installed
 	$(BIN)/pip install --quiet --constraint $< --no-deps nvidia-cutlass nvidia-nccl-cu13
 	@touch $@
 
+# $(call apart,FOLDER,PACKAGES) installs into .venv/FOLDER, where only their own tests look. Accelerate
+# and verl would import them in every other.
+apart = $(BIN)/pip install --quiet --upgrade --no-deps --no-compile --ignore-requires-python --target .venv/$(1) $(2)
+
 .venv/installed: requirements-dev.txt | .venv/build-tools
 	@echo "lossd: installing PyTorch and the other Python packages of $< into .venv"
 	$(BIN)/pip install --quiet --no-warn-conflicts --requirement $<
 	$(BIN)/pip install --quiet --no-deps verl==0.9.1
+	$(call apart,deepspeed,deepspeed==0.20.4 einops==0.8.2 hjson==3.1.0 py-cpuinfo==9.0.0)
+	$(call apart,megatron-0.19.2,megatron-core==0.19.2)
 	@touch $@
 
 clean:

@@ -18,13 +18,24 @@ import offload
 import sampling
 import shards
 import small
+import tensor_parallel
 from measure import Row
 from workloads import WORKLOADS
 
 CONTENDERS = "lossd,lossd-lean,compile,eager,liger,trl,unsloth,verl,cce"
 CURVE = ("512MiB", "1GiB", "1.5GiB", "3GiB", "4GiB", "5GiB")  # beside the default
 PACKAGES = ("torch", "liger-kernel", "trl", "unsloth-zoo", "verl", "cut-cross-entropy")
-PARTS = ("table", "curve", "matrices", "short", "sampling", "offload", "shards", "cpu")
+PARTS = (
+    "table",
+    "curve",
+    "matrices",
+    "short",
+    "sampling",
+    "offload",
+    "shards",
+    "tensor-parallel",
+    "cpu",
+)
 
 
 def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -92,6 +103,7 @@ def main() -> None:
         "sampling": [(sampling.sampling,)],
         "offload": [(offload.offload,)],
         "shards": [(shards.shards,)],
+        "tensor-parallel": [(tensor_parallel.tensor_parallel,)],
         "cpu": [(small.cpu,)],
     }
     results: dict[str, Any] = {"gpu": isolated(gpu_name), "versions": versions()}

@@ -20,12 +20,17 @@ def main() -> None:
     advantages = torch.tensor([1.0, -0.5, 0.25, -0.75])
 
     # A run of rows, which may begin and end inside a sequence.
-    first, end = (40 * rank // dist.get_world_size() for rank in (dist.get_rank(), dist.get_rank() + 1))
+    first, end = (
+        40 * rank // dist.get_world_size() for rank in (dist.get_rank(), dist.get_rank() + 1)
+    )
     own = slice(first, end)
     cu_seqlens = OFFSETS.clamp(first, end) - first
 
     gspo = FusedLinearGRPOLoss(
-        beta=0, loss_type="grpo", importance_sampling_level="sequence", sequence_group=dist.group.WORLD
+        beta=0,
+        loss_type="grpo",
+        importance_sampling_level="sequence",
+        sequence_group=dist.group.WORLD,
     )
     weight.requires_grad_()
     loss, _ = gspo(

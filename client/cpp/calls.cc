@@ -81,6 +81,7 @@ Request Grpo(const v1::GrpoOptions& options, const ModelInputs& policy, const Gr
       .Input("vllm_is_ratio", inputs.vllm_is_ratio)
       .Input("num_items_in_batch", inputs.num_items_in_batch)
       .Input("support_ids", inputs.support_ids)
+      .Input(kOffsetsInput, inputs.cu_seqlens)
       .Done();
 }
 
@@ -99,38 +100,51 @@ Request ScoreCentering(const v1::ScoreCenteringOptions& options, const ModelInpu
 }
 
 Request Dpo(const v1::DpoOptions& options, const ModelInputs& policy, const Tensor& target,
-            const std::optional<ModelInputs>& reference) {
+            const std::optional<ModelInputs>& reference, const Maybe& cu_seqlens) {
   return Builder(&Loss::mutable_dpo, options)
       .Models(policy, reference)
       .Input("target", target)
+      .Input(kOffsetsInput, cu_seqlens)
       .Done();
 }
 
-Request Cpo(const v1::CpoOptions& options, const ModelInputs& policy, const Tensor& target) {
-  return Builder(&Loss::mutable_cpo, options).Models(policy).Input("target", target).Done();
+Request Cpo(const v1::CpoOptions& options, const ModelInputs& policy, const Tensor& target,
+            const Maybe& cu_seqlens) {
+  return Builder(&Loss::mutable_cpo, options)
+      .Models(policy)
+      .Input("target", target)
+      .Input(kOffsetsInput, cu_seqlens)
+      .Done();
 }
 
-Request Simpo(const v1::SimpoOptions& options, const ModelInputs& policy, const Tensor& target) {
-  return Builder(&Loss::mutable_simpo, options).Models(policy).Input("target", target).Done();
+Request Simpo(const v1::SimpoOptions& options, const ModelInputs& policy, const Tensor& target,
+              const Maybe& cu_seqlens) {
+  return Builder(&Loss::mutable_simpo, options)
+      .Models(policy)
+      .Input("target", target)
+      .Input(kOffsetsInput, cu_seqlens)
+      .Done();
 }
 
 Request Orpo(const v1::OrpoOptions& options, const ModelInputs& policy, const Tensor& target,
-             const Maybe& nll_target) {
+             const Maybe& nll_target, const Maybe& cu_seqlens) {
   return Builder(&Loss::mutable_orpo, options)
       .Models(policy)
       .Input("target", target)
       .Input("nll_target", nll_target)
+      .Input(kOffsetsInput, cu_seqlens)
       .Done();
 }
 
 Request Kto(const v1::KtoOptions& options, const ModelInputs& policy, const Tensor& target,
             const Tensor& preference_labels, const std::optional<ModelInputs>& reference,
-            const Maybe& kl) {
+            const Maybe& kl, const Maybe& cu_seqlens) {
   return Builder(&Loss::mutable_kto, options)
       .Models(policy, reference)
       .Input("target", target)
       .Input("preference_labels", preference_labels)
       .Input("kl", kl)
+      .Input(kOffsetsInput, cu_seqlens)
       .Done();
 }
 

@@ -224,7 +224,8 @@ Result RemoteStep::Forward(const Request& request, const Context& context) {
     }
   });
 
-  request_ = {request.loss, {}, request.gradients, request.execution, request.sampling, request.scores_only};
+  request_ = {request.loss,       {}, request.gradients, request.execution, request.sampling,
+              request.scores_only};
   if (KeptEntries(result.report)) sampled_ = std::move(prepared.model);
   live_ = std::move(prepared.live);
   for (const auto& [name, tensor] : request.inputs) {

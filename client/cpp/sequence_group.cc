@@ -24,8 +24,9 @@ Result SequenceGroup::Forward(const Request& request, const Context& context) {
     Request scoring = request;
     scoring.scores_only = true;
     result = executor_.Forward(scoring, context);
-    share = MakeShare(request, result.outputs, *OpenBackend(context.placement),
-                      {.served = client != nullptr && client->session_->options().training_metrics});
+    share =
+        MakeShare(request, result.outputs, *OpenBackend(context.placement),
+                  {.served = client != nullptr && client->session_->options().training_metrics});
   } catch (const Error& error) {
     Abort(all_gather_, error);
     throw;

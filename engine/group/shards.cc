@@ -33,13 +33,19 @@ const Tensor& RequireShard(const TensorMap& inputs, const ModelRoles& names, Dev
            names.weight, NameOf(weight.dtype), Describe(weight.shape), weight.device.name(),
            device.name());
   }
-  if (!inputs.contains(names.bias)) return weight;
-  const Tensor& bias = inputs.at(names.bias);
-  if (bias.shape != Shape{weight.shape[0]} || !IsCompute(bias.dtype) || bias.device != device) {
-    Refuse("{}: got {} {} on {}, want this rank's [{}] in float32, float16 or bfloat16 on {}",
-           names.bias, NameOf(bias.dtype), Describe(bias.shape), bias.device.name(),
-           weight.shape[0], device.name());
-  }
+  const auto require_rows = [&](const std::string& name, size_t dimensions) {
+    if (!inputs.contains(name)) return;
+    const Tensor& part = inputs.at(name);
+    if (part.shape.size() == dimensions && part.shape[0] == weight.shape[0] &&
+        IsCompute(part.dtype) && part.device == device) {
+      return;
+    }
+    Refuse("{}: got {} {} on {}, want this rank's [{}{}] in float32, float16 or bfloat16 on {}",
+           name, NameOf(part.dtype), Describe(part.shape), part.device.name(), weight.shape[0],
+           dimensions == 2 ? ", r" : "", device.name());
+  };
+  require_rows(names.bias, 1);
+  require_rows(names.adapter(), 2);
   return weight;
 }
 
@@ -66,6 +72,10 @@ Facts FactsOf(const Request& request, const std::vector<ShardedHead>& heads, Bac
     const Tensor& weight = request.inputs.at(head.names.weight);
     facts[head.names.weight] = fmt::format("{} rows of {}", NameOf(weight.dtype), weight.cols());
     if (request.inputs.contains(head.names.bias)) facts[head.names.bias] = "a tensor";
+    if (const auto adapter = request.inputs.find(head.names.adapter());
+        adapter != request.inputs.end()) {
+      facts[adapter->first] = fmt::format("rows of {}", adapter->second.cols());
+    }
   }
   for (const auto& [name, tensor] : request.inputs) {
     if (!facts.contains(name)) facts[name] = Fingerprint(backend, tensor);

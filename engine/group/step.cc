@@ -1,6 +1,7 @@
 #include "engine/group/step.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/fail.h"
 #include "engine/group/agreement.h"
@@ -36,14 +37,22 @@ Tensor AsSlice(Backend& backend, Tensor weight, const ShardedHead& head) {
   return weight;
 }
 
-// The engine reads the bias of targets that other ranks own. [V] fp32.
-Tensor WholeBias(Backend& backend, Communicator& ranks, const Tensor& own,
-                 const ShardedHead& head) {
-  Tensor whole = Allocated(backend, {DType::kF32, {head.vocab}});
+// The rows of `slice` in a whole bias [V] or adapter [V, r], or all rows of a rank's own, as one
+// line.
+Matrix LineOf(Tensor tensor, std::optional<Slice> slice = std::nullopt) {
+  const int64_t width = tensor.shape.size() == 1 ? 1 : tensor.cols();
+  tensor.shape = {Elements(tensor.shape)};
+  const Matrix line = MatrixOf(tensor);
+  return slice ? line.Cols(slice->first * width, slice->rows * width) : line;
+}
+
+// The engine reads the bias and the adapter of targets that other ranks own. The result is fp32.
+Tensor Whole(Backend& backend, Communicator& ranks, const Tensor& own, const ShardedHead& head) {
+  Shape shape = own.shape;
+  shape[0] = head.vocab;
+  Tensor whole = Allocated(backend, {DType::kF32, shape});
   backend.Zero(whole.data, whole.bytes());
-  if (head.slice.rows > 0) {
-    CopyRows(backend, MatrixOf(whole).Cols(head.slice.first, head.slice.rows), MatrixOf(own));
-  }
+  if (head.slice.rows > 0) CopyRows(backend, LineOf(whole, head.slice), LineOf(own));
   ranks.Sum(backend, whole.owner, {static_cast<float*>(whole.data), whole.bytes() / sizeof(float)});
   ranks.Join(backend);
   return whole;
@@ -58,18 +67,19 @@ std::unique_ptr<Backend> OpenReader(Device device) {
   return OpenBackend({device, streams.at(device)});
 }
 
-// Wraps the engine's step, which sees slices of whole heads, and whole biases.
+// Wraps the engine's step, which sees slices of whole heads, and whole biases and adapters.
 class GroupStep : public EngineStep {
  public:
-  GroupStep(std::shared_ptr<EngineStep> step, Shards shards, TensorMap biases, DType bias_gradient)
+  GroupStep(std::shared_ptr<EngineStep> step, Shards shards, TensorMap wholes,
+            std::map<std::string, DType> own_gradients)
       : step_(std::move(step)),
         shards_(std::move(shards)),
-        biases_(std::move(biases)),
-        bias_gradient_(bias_gradient) {}
+        wholes_(std::move(wholes)),
+        own_gradients_(std::move(own_gradients)) {}
 
   std::vector<std::string> Needs() const override {
     std::vector<std::string> names = step_->Needs();
-    std::erase_if(names, [this](const std::string& name) { return biases_.contains(name); });
+    std::erase_if(names, [this](const std::string& name) { return wholes_.contains(name); });
     return names;
   }
 
@@ -94,7 +104,7 @@ class GroupStep : public EngineStep {
 
  private:
   TensorMap AsInForward(Backend& backend, TensorMap inputs) const {
-    for (const auto& [name, bias] : biases_) inputs[name] = bias;
+    for (const auto& [name, whole] : wholes_) inputs[name] = whole;
     for (const ShardedHead& head : shards_.heads) {
       const auto found = inputs.find(head.names.weight);
       if (found == inputs.end()) continue;
@@ -114,12 +124,13 @@ class GroupStep : public EngineStep {
       found->second.shape[0] = slice.rows;
       found->second.slice = std::nullopt;
     }
-    if (const auto found = gradients.find(names.bias); found != gradients.end()) {
-      const Tensor own = Allocated(backend, {bias_gradient_, {slice.rows}});
-      if (slice.rows > 0) {
-        CopyRows(backend, MatrixOf(own), MatrixOf(found->second).Cols(slice.first, slice.rows));
-      }
-      found->second = own;
+    for (const auto& [name, dtype] : own_gradients_) {
+      Tensor& whole = gradients.at(name);
+      Shape shape = whole.shape;
+      shape[0] = slice.rows;
+      const Tensor own = Allocated(backend, {dtype, shape});
+      if (slice.rows > 0) CopyRows(backend, LineOf(own), LineOf(whole, slice));
+      whole = own;
     }
   }
 
@@ -142,8 +153,9 @@ class GroupStep : public EngineStep {
 
   const std::shared_ptr<EngineStep> step_;
   const Shards shards_;
-  const TensorMap biases_;  // whole
-  const DType bias_gradient_;
+  const TensorMap wholes_;  // biases and adapters
+  // The types in which the caller wants its rows of their gradients.
+  const std::map<std::string, DType> own_gradients_;
 };
 
 }  // namespace
@@ -160,24 +172,25 @@ EngineResult ForwardOverGroup(StepRunner& runner, const Request& request, const 
     if (shards.mixed_kernels && sliced.execution.kernels() == v1::Execution::BEST) {
       sliced.execution.set_kernels(v1::Execution::BLAS);
     }
-    TensorMap biases;
+    TensorMap wholes;
+    std::map<std::string, DType> own_gradients;
     for (const ShardedHead& head : shards.heads) {
       Tensor& weight = sliced.inputs.at(head.names.weight);
       weight = AsSlice(*backend, weight, head);
-      if (const auto bias = sliced.inputs.find(head.names.bias); bias != sliced.inputs.end()) {
-        bias->second = biases[bias->first] =
-            WholeBias(*backend, pass.communicator, bias->second, head);
+      for (const std::string& name : {head.names.bias, head.names.adapter()}) {
+        const auto own = sliced.inputs.find(name);
+        if (own == sliced.inputs.end()) continue;
+        own->second = wholes[name] = Whole(*backend, pass.communicator, own->second, head);
+        const auto wanted = sliced.gradients.find(name);
+        if (wanted != sliced.gradients.end() && IsCompute(wanted->second)) {
+          own_gradients[name] = std::exchange(wanted->second, DType::kF32);
+        }
       }
-    }
-    DType bias_gradient = DType::kF32;
-    if (const auto wanted = sliced.gradients.find(shards.heads.front().names.bias);
-        wanted != sliced.gradients.end() && IsCompute(wanted->second)) {
-      std::swap(wanted->second, bias_gradient);
     }
 
     result = runner.Forward(sliced, pass.context);
     if (result.step) {
-      result.step = std::make_shared<GroupStep>(result.step, shards, biases, bias_gradient);
+      result.step = std::make_shared<GroupStep>(result.step, shards, wholes, own_gradients);
     }
   });
   return result;

@@ -124,7 +124,8 @@ class Grpo : public Loss {
       const int64_t sequence = task_.SequenceOf(task_.positions[row]);
       const int64_t first = task_.sequence_offsets[sequence];
       const int64_t end = task_.sequence_offsets[sequence + 1];
-      while (row < task_.rows() && task_.positions[row] >= first && task_.positions[row] < end) ++row;
+      while (row < task_.rows() && task_.positions[row] >= first && task_.positions[row] < end)
+        ++row;
     }
     if (by_sequence() || options.loss_type() == Options::VESPO) task_.group_ends = ends_;
   }
@@ -216,11 +217,14 @@ class Grpo : public Loss {
 
   void ReadReference(Inputs& inputs) {
     const std::string logps = "ref_per_token_logps";
+    const ModelRoles model = Declare(options_).other;
+    const std::vector<std::string> all = {logps, model.hidden, model.weight, model.bias,
+                                          model.adapter()};
     if (!options_.use_ref_model()) {
-      inputs.Skip({logps, "ref_input", "ref_weight", "ref_bias"}, "use_ref_model is false");
+      inputs.Skip(all, "use_ref_model is false");
     } else if (options_.beta() == 0) {
       // No warning: the term is there, with a weight of 0, and beta may be on a schedule.
-      inputs.Skip({logps, "ref_input", "ref_weight", "ref_bias"}, "");
+      inputs.Skip(all, "");
     } else if (inputs.Has(logps)) {
       reference_ = inputs.Spread(logps, task_.shape, {task_.shape});
       inputs.SkipOther(logps + " is given");

@@ -201,7 +201,7 @@ void Inputs::ReadSequenceSums(Task& task) {
   }
   const Tensor& hidden = Require(task.model.hidden);
   if (!hidden.packed_rows) return;
-  const DType dtype = Get(task.model.sums(), {{task.shape[0], hidden.cols()}}).dtype;
+  const DType dtype = Get(task.model.sums(), {{task.sequences(), hidden.cols()}}).dtype;
   if (dtype != DType::kF32)
     Refuse("{}.dtype: got {}, want float32", task.model.sums(), NameOf(dtype));
 }

@@ -21,15 +21,18 @@ class Broadcast {
   explicit Broadcast(double value = 0) : values_{value} {}
   Broadcast(std::vector<double> values, int64_t positions_each)
       : values_(std::move(values)), positions_each_(positions_each) {}
+  // One value for each sequence, which `offsets` delimit.
+  static Broadcast BySequence(std::span<const double> values, std::span<const int64_t> offsets);
 
   double operator[](int32_t position) const {
     return values_[positions_each_ == 1 ? position : position / positions_each_];
   }
-  bool per_position() const { return positions_each_ == 1; }
+  bool per_position() const { return positions_each_ == 1 && !by_sequence_; }
 
  private:
   std::vector<double> values_;
   int32_t positions_each_ = INT32_MAX;
+  bool by_sequence_ = false;  // although it is stored by position
 };
 
 class Inputs {
@@ -56,10 +59,14 @@ class Inputs {
   // `shapes` are leading parts of `positions`, perhaps followed by ones.
   Broadcast Spread(const std::string& name, const Shape& positions,
                    const std::vector<Shape>& shapes);
+  // One number for each sequence or for each position. Call it after ReadSequences.
+  Broadcast SpreadOverSequences(const std::string& name, const Task& task);
 
   // These read the inputs and options that the loss's Roles name.
   // Sets task.model and task.shape. `rank` is that of the hidden states, or 0 for any.
   void ReadModel(Task& task, int rank);
+  // As ReadModel, for padded or packed sequences. Also sets task.sequence_offsets.
+  void ReadSequences(Task& task);
   // Sets task.other, for the same positions and, unless it may be wider, the same vocabulary.
   // Without a weight among its roles, it is a given matrix with a column for each token.
   void ReadOther(Task& task, bool may_be_wider = false);

@@ -21,7 +21,8 @@ int64_t Task::SequenceOf(int32_t position) const {
 
 std::vector<int64_t> EvenOffsets(int64_t sequences, int64_t length) {
   std::vector<int64_t> offsets(sequences + 1);
-  for (int64_t sequence = 0; sequence <= sequences; ++sequence) offsets[sequence] = sequence * length;
+  for (int64_t sequence = 0; sequence <= sequences; ++sequence)
+    offsets[sequence] = sequence * length;
   return offsets;
 }
 

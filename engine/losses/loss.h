@@ -75,6 +75,8 @@ struct Task {
 
   // The hidden states' shape without its last dimension. A position is a flat index into it.
   Shape shape;
+  // For a loss over sequences: the position at which each begins, and then the number of positions.
+  std::vector<int64_t> sequence_offsets;
   // One entry for each row to score. A position with several targets has as many rows, side by
   // side.
   std::vector<int32_t> positions;
@@ -100,6 +102,12 @@ struct Task {
   Pairwise pairwise{};
 
   int64_t rows() const { return static_cast<int64_t>(positions.size()); }
+  int64_t sequences() const { return std::ssize(sequence_offsets) - 1; }
+  int64_t SequenceOf(int32_t position) const;
+  // Whether the row is a further target of the position before it.
+  bool RepeatsPosition(int64_t row) const {
+    return row > 0 && positions[row] == positions[row - 1];
+  }
   // Whether the loss is one number.
   bool reduced() const { return outputs.contains("loss") && outputs.at("loss").shape.empty(); }
   // Declares fp32 outputs without a gradient.
@@ -112,6 +120,9 @@ struct Task {
   // In ascending order, each once.
   std::vector<int32_t> LivePositions() const;
 };
+
+// Task::sequence_offsets of a padded batch.
+std::vector<int64_t> EvenOffsets(int64_t sequences, int64_t length);
 
 // A value that makes a step a bad one.
 struct BadValue {
@@ -191,6 +202,9 @@ class Loss {
   // The default, with `loss` in place of the output. A sum is given as its mean, so that steps of
   // any size can be averaged.
   v1::Training ObserveWith(double loss, const Scores& scores) const;
+
+  // With Task::logit_sums: the sum of all logits of a sequence, masked positions included.
+  double LogitSum(const Scores& scores, int64_t sequence) const;
 
   // A tensor shaped like the positions: value(row) at each row's position, `fill` elsewhere.
   // T is the stored form of `dtype`.

@@ -1,5 +1,5 @@
-// The first half of a loss over sequences, for a shard that has only parts of them: the numbers that
-// the formula reads of each token. `Call.scores_only` in service.proto describes the outputs.
+// The first half of a loss over sequences, for a shard that has only parts of them: the numbers
+// that the formula reads of each token. `Call.scores_only` in service.proto describes the outputs.
 #pragma once
 
 #include "engine/losses/loss.h"

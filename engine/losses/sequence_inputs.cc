@@ -16,9 +16,10 @@ void CheckOffsets(const std::vector<int64_t>& offsets, int64_t positions) {
            drop - offsets.begin(), *drop, *(drop - 1));
   }
   if (offsets.back() != positions) {
-    Refuse("{}[{}]: got {}, want {}, the number of packed rows; make any padding a masked part of "
-           "the last sequence",
-           kOffsetsInput, offsets.size() - 1, offsets.back(), positions);
+    Refuse(
+        "{}[{}]: got {}, want {}, the number of packed rows; make any padding a masked part of "
+        "the last sequence",
+        kOffsetsInput, offsets.size() - 1, offsets.back(), positions);
   }
 }
 

@@ -9,10 +9,10 @@ namespace lossd {
 class SequenceLoss : public Loss {
  public:
   static Roles Declare(const google::protobuf::Message& /*options*/) {
-    return {.model = {"_input", "lin_weight", "bias"},
-            .other = {"ref_input", "ref_weight", "ref_bias"},
-            .sequences = {.by_token = {"target", "nll_target"},
-                          .common = {"preference_labels", "kl"}}};
+    return {
+        .model = {"_input", "lin_weight", "bias"},
+        .other = {"ref_input", "ref_weight", "ref_bias"},
+        .sequences = {.by_token = {"target", "nll_target"}, .common = {"preference_labels", "kl"}}};
   }
 
  protected:

@@ -45,7 +45,8 @@ std::vector<Share> Parse(std::span<const std::string> bytes) {
   for (size_t rank = 0; rank < shares.size(); ++rank) {
     Share& share = shares[rank];
     if (!share.ParseFromString(bytes[rank]) || (!share.has_error_code() && !share.has_loss())) {
-      Refuse("sequence_group: got other bytes from rank {}, want those of lossd's call there", rank);
+      Refuse("sequence_group: got other bytes from rank {}, want those of lossd's call there",
+             rank);
     }
     if (share.has_error_code()) {
       throw OnOtherRank({static_cast<Code>(share.error_code()), share.error()}, rank);
@@ -85,8 +86,8 @@ void RequireSameCall(const std::vector<Share>& shares) {
     const Shape want{VocabOf(first), first.hidden_size()};
     if (got != want) Contradicts(weight + ".shape", rank, Describe(got), Describe(want));
     // In the order of their names, which a proto's map lacks, so that all ranks blame the same one.
-    for (const auto& [name, id] : std::map<std::string, std::string>(share.head_ids().begin(),
-                                                                     share.head_ids().end())) {
+    for (const auto& [name, id] :
+         std::map<std::string, std::string>(share.head_ids().begin(), share.head_ids().end())) {
       const size_t other = first_with_id.try_emplace(name, rank).first->second;
       const std::string& other_id = shares[other].head_ids().at(name);
       if (id != other_id) Contradicts(name, rank, "the head " + id, other_id, other);
@@ -108,7 +109,8 @@ Parts PartsOfInput(const std::vector<Share>& shares, const std::string& name) {
 }
 
 bool IsByToken(const Tensor& part, const JoinedShares::Rank& rank) {
-  return part.shape == rank.shape || (rank.shape.size() == 1 && part.shape == Shape{1, rank.shape[0]});
+  return part.shape == rank.shape ||
+         (rank.shape.size() == 1 && part.shape == Shape{1, rank.shape[0]});
 }
 
 bool IsBySequence(const Tensor& part, const JoinedShares::Rank& rank) {
@@ -135,7 +137,8 @@ std::optional<size_t> FirstThatDiffers(const Parts& parts) {
 }
 
 Tensor JoinCommon(const std::string& name, const Parts& parts) {
-  if (const auto rank = FirstThatDiffers(parts)) Contradicts(name, *rank, "other values", "the same");
+  if (const auto rank = FirstThatDiffers(parts))
+    Contradicts(name, *rank, "other values", "the same");
   return parts.front();
 }
 
@@ -149,7 +152,8 @@ Tensor Interleave(DType dtype, const Parts& parts, const Ranks& ranks) {
     const JoinedShares::Rank& rank = ranks[index];
     const std::vector<T> values = Convert<T>(parts[index]);
     for (size_t sequence = 0; sequence < rank.starts.size(); ++sequence) {
-      std::copy(values.begin() + rank.offsets[sequence], values.begin() + rank.offsets[sequence + 1],
+      std::copy(values.begin() + rank.offsets[sequence],
+                values.begin() + rank.offsets[sequence + 1],
                 whole.values<T>().begin() + rank.starts[sequence]);
     }
   }

@@ -18,7 +18,9 @@ bool Among(const std::vector<std::string>& names, const std::string& name) {
 // Whether an input has done its work once the rows are scored.
 bool StaysOnItsRank(const Roles& roles, const std::string& name) {
   const auto of = [&](const ModelRoles& model) {
-    return Among({model.hidden, model.weight, model.bias, Model{model.hidden}.sums()}, name);
+    return Among(
+        {model.hidden, model.weight, model.bias, model.adapter(), Model{model.hidden}.sums()},
+        name);
   };
   return of(roles.model) || of(roles.other) || name == kOffsetsInput ||
          Among(roles.sequences.scoring, name);
@@ -54,7 +56,8 @@ std::string MakeShare(const Request& request, const TensorMap& scores, Backend& 
   share.set_served(options.served);
   share.mutable_head_ids()->insert(options.head_ids.begin(), options.head_ids.end());
   for (const auto& [name, tensor] : request.inputs) {
-    if (tensor.head && !tensor.head->id.empty()) (*share.mutable_head_ids())[name] = tensor.head->id;
+    if (tensor.head && !tensor.head->id.empty())
+      (*share.mutable_head_ids())[name] = tensor.head->id;
     if (StaysOnItsRank(roles, name)) continue;
     const SequenceRoles& of = roles.sequences;
     if (!Among(of.by_token, name) && !Among(of.by_token_or_sequence, name) &&

@@ -1,6 +1,6 @@
 // The second half of a step whose sequences are split over ranks. Each rank has scored its own rows
-// with Request::scores_only. Here the loss's own formula runs on the shares of all of them, and gives
-// the outputs, and the gradient of each rank's scores.
+// with Request::scores_only. Here the loss's own formula runs on the shares of all of them, and
+// gives the outputs, and the gradient of each rank's scores.
 #pragma once
 
 #include "engine/losses/loss.h"

@@ -35,6 +35,7 @@ struct GrpoInputs {
   Maybe vllm_is_ratio = {};
   Maybe num_items_in_batch = {};
   Maybe support_ids = {};
+  Maybe cu_seqlens = {};
 };
 
 struct LogprobsInputs {
@@ -68,15 +69,18 @@ Request Grpo(const v1::GrpoOptions& options, const ModelInputs& policy, const Gr
 Request ScoreCentering(const v1::ScoreCenteringOptions& options, const ModelInputs& policy,
                        const ScoreCenteringInputs& inputs);
 
+// With `cu_seqlens`, the sequences are packed into one run of rows.
 Request Dpo(const v1::DpoOptions& options, const ModelInputs& policy, const Tensor& target,
-            const std::optional<ModelInputs>& reference = {});
-Request Cpo(const v1::CpoOptions& options, const ModelInputs& policy, const Tensor& target);
-Request Simpo(const v1::SimpoOptions& options, const ModelInputs& policy, const Tensor& target);
+            const std::optional<ModelInputs>& reference = {}, const Maybe& cu_seqlens = {});
+Request Cpo(const v1::CpoOptions& options, const ModelInputs& policy, const Tensor& target,
+            const Maybe& cu_seqlens = {});
+Request Simpo(const v1::SimpoOptions& options, const ModelInputs& policy, const Tensor& target,
+              const Maybe& cu_seqlens = {});
 Request Orpo(const v1::OrpoOptions& options, const ModelInputs& policy, const Tensor& target,
-             const Maybe& nll_target = {});
+             const Maybe& nll_target = {}, const Maybe& cu_seqlens = {});
 Request Kto(const v1::KtoOptions& options, const ModelInputs& policy, const Tensor& target,
             const Tensor& preference_labels, const std::optional<ModelInputs>& reference = {},
-            const Maybe& kl = {});
+            const Maybe& kl = {}, const Maybe& cu_seqlens = {});
 
 Request LinearCrossEntropy(const v1::CrossEntropyOptions& options, const ModelInputs& model,
                            const Tensor& target, const Maybe& ce_weight = {});

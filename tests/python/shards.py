@@ -66,7 +66,9 @@ class Split(Case):
         if self.name == GRPO:
             return want
         hidden, weight, bias = (self.inputs.get(name) for name in ("_input", *HEADS[:2]))
-        logits = reference.logits(hidden.double(), weight.double(), None if bias is None else bias.double())
+        logits = reference.logits(
+            hidden.double(), weight.double(), None if bias is None else bias.double()
+        )
         exists, batch = (self.owner >= 0).to(hidden.device), len(hidden)
         if "KTO" in self.name:
             chosen, reduce = self.inputs["preference_labels"], torch.sum

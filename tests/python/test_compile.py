@@ -12,6 +12,8 @@ import sets
 from cases import assert_close, flatten
 from draws import NAMES, Sizes, draw, plain_logprobs
 from lossd.torch import FusedLinearCrossEntropyLoss, _operators, logprobs
+from shards import drawn
+from test_adapted import split as with_adapters
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +63,16 @@ def test_sets_of_tokens(monkeypatch):
     want = case.run()
     monkeypatch.setattr(lossd.torch, "logprobs", whole(logprobs))
     assert_same_bits(case.run(), want)
+
+
+def test_adapters_and_packed_sequences():
+    case = drawn("FusedLinearDPOLoss", 0, "flat").shard(0)
+    function = function_of(case)
+
+    def adapted(inputs):
+        return function(with_adapters(inputs, 8))
+
+    assert_same_bits(vars(case.run(whole(adapted))), vars(case.run(adapted)))
 
 
 def test_autocast_and_no_grad(device, route):

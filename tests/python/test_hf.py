@@ -460,7 +460,7 @@ def with_weight(weight):
         (lambda: torch.ao.quantization.quantize_dynamic(tiny.model(), {"lm_head"}), "quantisation"),
         (lambda: with_weight(torch.ones(tiny.V, tiny.H, dtype=torch.int8)), "quantised"),
         (lambda: with_weight(torch.ones(tiny.V, tiny.H).to(torch.float8_e4m3fn)), "quantised"),
-        (lambda: with_weight(torch.empty(0)), "ZeRO-3.*stage 2"),
+        (lambda: with_weight(torch.empty(0)), "an empty weight"),
         (lambda: tiny.model().model, "got none.*AutoModelForCausalLM"),
         (lambda: torch.nn.Linear(2, 2), "got Linear, want a Transformers model"),
     ],

@@ -41,7 +41,9 @@ def worlds(shared_server, tmp_path_factory):
             for rank in range(max(SIZES[device]))
         ]
         try:
-            wait_until(lambda: any(codes := [p.poll() for p in processes]) or None not in codes, 400)
+            wait_until(
+                lambda: any(codes := [p.poll() for p in processes]) or None not in codes, 400
+            )
         finally:
             for process in processes:
                 process.kill()
@@ -198,5 +200,7 @@ def test_the_example_gives_the_loss_and_gradient_of_whole_sequences():
     loss = -torch.minimum(ratio * gain, ratio.clamp(0.8, 1.2) * gain).mean()
     norm = torch.autograd.grad(loss, weight)[0].norm()
     assert norm > 0
-    got = [float(word) for word in re.fullmatch(r"loss (\S+), gradient norm (\S+)\n", output).groups()]
+    got = [
+        float(word) for word in re.fullmatch(r"loss (\S+), gradient norm (\S+)\n", output).groups()
+    ]
     assert got == pytest.approx([loss.item(), norm.item()], abs=2e-6)

@@ -4,6 +4,7 @@ import functools
 import importlib
 import pkgutil
 import random
+import tempfile
 import types
 from pathlib import Path
 
@@ -88,55 +89,60 @@ def reward(completion_ids, **_):
     return [float(sum(ids) % 7) for ids in completion_ids]
 
 
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
+def saver(parent):
     """Gives a model's folder. TRL loads the reference model from there."""
 
     @functools.cache
     def get(kind="llama", **settings):
-        folder = tmp_path_factory.mktemp(kind)
+        folder = tempfile.mkdtemp(prefix=kind, dir=parent)
         tiny.model(kind, **settings).save_pretrained(folder)
-        return str(folder)
+        return folder
 
     return get
 
 
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return saver(tmp_path_factory.mktemp("models"))
+
+
+def build(saved, folder, kind, model=None, device="cpu", peft_config=None, **settings):
+    common = {
+        "max_steps": 3,
+        "per_device_train_batch_size": 4,
+        "gradient_accumulation_steps": 2,
+        "optim": "sgd",
+        "learning_rate": 0.02,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "bf16": False,
+        "use_cpu": device == "cpu",
+        "disable_tqdm": True,
+    }
+    extra = {"reward_funcs": reward} if kind in ("GRPO", "RLOO", "GMPO") else {}
+    if kind == "Distillation":
+        extra["teacher_model"] = saved("cohere", seed=1, hidden_size=96, logit_scale=0.5)
+    if kind in ("GKD", "GOLD"):
+        extra["teacher_model"] = tiny.model("cohere", seed=1, hidden_size=96, logit_scale=0.5)
+    package = trl
+    if kind in EXPERIMENTAL:
+        package = importlib.import_module(f"trl.experimental.{kind.lower()}")
+    settings = common | (SETTINGS | EXPERIMENTAL)[kind] | settings
+    torch.manual_seed(0)
+    return getattr(package, f"{kind}Trainer")(
+        model=model or saved(),
+        args=getattr(package, f"{kind}Config")(folder, **settings),
+        train_dataset=dataset(kind),
+        eval_dataset=dataset(kind).select(range(8)),
+        processing_class=tiny.byte_tokenizer() if kind == "GOLD" else tiny.tokenizer(),
+        peft_config=peft_config,
+        **extra,
+    )
+
+
 @pytest.fixture
 def make(saved, tmp_path):
-    def trainer(kind, model=None, device="cpu", peft_config=None, **settings):
-        common = {
-            "max_steps": 3,
-            "per_device_train_batch_size": 4,
-            "gradient_accumulation_steps": 2,
-            "optim": "sgd",
-            "learning_rate": 0.02,
-            "logging_steps": 1,
-            "save_strategy": "no",
-            "bf16": False,
-            "use_cpu": device == "cpu",
-            "disable_tqdm": True,
-        }
-        extra = {"reward_funcs": reward} if kind in ("GRPO", "RLOO", "GMPO") else {}
-        if kind == "Distillation":
-            extra["teacher_model"] = saved("cohere", seed=1, hidden_size=96, logit_scale=0.5)
-        if kind in ("GKD", "GOLD"):
-            extra["teacher_model"] = tiny.model("cohere", seed=1, hidden_size=96, logit_scale=0.5)
-        package = trl
-        if kind in EXPERIMENTAL:
-            package = importlib.import_module(f"trl.experimental.{kind.lower()}")
-        settings = common | (SETTINGS | EXPERIMENTAL)[kind] | settings
-        torch.manual_seed(0)
-        return getattr(package, f"{kind}Trainer")(
-            model=model or saved(),
-            args=getattr(package, f"{kind}Config")(tmp_path, **settings),
-            train_dataset=dataset(kind),
-            eval_dataset=dataset(kind).select(range(8)),
-            processing_class=tiny.byte_tokenizer() if kind == "GOLD" else tiny.tokenizer(),
-            peft_config=peft_config,
-            **extra,
-        )
-
-    return trainer
+    return functools.partial(build, saved, tmp_path)
 
 
 def train(trainer):
@@ -151,12 +157,15 @@ def train(trainer):
     transformers.set_seed(0)
     trainer.train()
     trainer.evaluate()
+    return steps, log_of(trainer)
+
+
+def log_of(trainer):
     timings = ("time", "per_second", "mfu", "memory")
-    log = [
+    return [
         {name: value for name, value in entry.items() if not any(t in name for t in timings)}
         for entry in trainer.state.log_history
     ]
-    return steps, log
 
 
 def assert_trains_as_on_full_logits(new_trainer, monkeypatch):
@@ -426,7 +435,24 @@ def test_unusable_trainers_and_heads_are_refused_and_left_alone(make):
         lossd.trl.attach(trainer)
     trainer = make("DPO")
     trainer.ref_model.lm_head.weight.data = torch.empty(0)
-    with pytest.raises(lossd.InvalidArgumentError, match="ZeRO-3"):
+    with pytest.raises(lossd.InvalidArgumentError, match="an empty weight"):
         lossd.trl.attach(trainer)
     assert "compute_loss" not in vars(trainer)
     assert getattr(*HOOKS[0]) is original
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("kind", ["SFT", "GRPO"])
+def test_trainable_tokens_need_no_gradient_of_the_weight(kind, make, saved, monkeypatch):
+    config = peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[*range(2, 300, 7)])
+    real, trained = trl_hooks.logprobs, []
+
+    def watched(hidden, weight, *args, **kwargs):
+        if torch.is_grad_enabled():
+            trained.append(weight.weight.requires_grad)
+        return real(hidden, weight, *args, **kwargs)
+
+    monkeypatch.setattr(trl_hooks, "logprobs", watched)
+    model = saved(tie_word_embeddings=True)
+    assert_trains_as_on_full_logits(lambda: make(kind, model, peft_config=config), monkeypatch)
+    assert set(trained) == {False}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from lossd._trainers import accumulation, trl_gkd, trl_heads, trl_hooks, trl_metrics, usage
-from lossd._trainers.head import ZERO3_ADVICE, linear_of, unwrap
+from lossd._trainers.head import handed_over, unwrap
 from lossd._trainers.patching import replaced, set_to
 from lossd.client import Head
 from lossd.errors import InvalidArgumentError
@@ -60,7 +60,6 @@ def attach(
     """
     kind = _kind_of(trainer)
     with contextlib.ExitStack() as undo:
-        _check_settings(trainer)
         matches = trl_heads.match(trainer, head, ref_head, teacher_head, kind not in _OFFLINE, undo)
         if not trl_hooks.is_attached(trainer):
             vars(trainer)[trl_hooks.UNDO] = _install(trainer, kind)
@@ -76,7 +75,7 @@ def _install(trainer: Any, kind: str) -> contextlib.ExitStack:
     with contextlib.ExitStack() as undo:
         undo.enter_context(trl_gkd.installed(trainer) if kind in _GKD else _HOOKS[kind].installed())
         for model in trl_heads.models_of(trainer):
-            linear_of(model)  # refuses a head that lossd cannot reproduce
+            handed_over(model)  # refuses a head that lossd cannot reproduce
         policy = unwrap(trainer.model)
         for name in _SCORING:
             if hasattr(trainer, name):
@@ -114,13 +113,6 @@ def _kind_of(trainer: Any) -> str:
     )
 
 
-def _check_settings(trainer: Any) -> None:
-    if getattr(trainer.args.deepspeed_plugin, "zero_stage", None) == 3:
-        raise InvalidArgumentError(
-            f"deepspeed: got ZeRO-3, want a head that is not partitioned; {ZERO3_ADVICE}"
-        )
-
-
 def _scoring(trainer: object, name: str, policy: Any) -> Callable[..., Any]:
     """Wraps a method so that the hooks, which all trainers share, use lossd while it runs."""
     method = getattr(trainer, name)
@@ -129,7 +121,7 @@ def _scoring(trainer: object, name: str, policy: Any) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def scoring(*args: Any, **kwargs: Any) -> Any:
-        linear_of(policy)  # an adapter may have been added since
+        handed_over(policy)  # an adapter may have been added since
         with (
             set_to(trl_hooks.policy, policy),
             set_to(tracing.may_borrow, borrows),

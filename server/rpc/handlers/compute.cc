@@ -27,7 +27,8 @@ void RequireInline(const wire::Tensors& tensors) {
 // Needs no lease, as nothing of the step outlives the call.
 class ComputeHandler {
  public:
-  ComputeHandler(ServerCall& call, const v1::ComputeRequest& request, v1::ComputeResponse& response, ShardCall& shard)
+  ComputeHandler(ServerCall& call, const v1::ComputeRequest& request, v1::ComputeResponse& response,
+                 ShardCall& shard)
       : call_(call), request_(request), response_(response), shard_(shard) {}
 
   void Run() {

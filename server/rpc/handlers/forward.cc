@@ -17,7 +17,7 @@ namespace {
 class ForwardHandler {
  public:
   ForwardHandler(ServerCall& call, ForwardStream& stream, const v1::ForwardRequest::Begin& begin,
- ShardCall& shard)
+                 ShardCall& shard)
       : call_(call),
         stream_(stream),
         begin_(begin),

@@ -52,20 +52,14 @@ class Deferral:
         return undo
 
     @uncompiled
-<<<<<<< HEAD
     def _defer(self, input: Tensor, adapter_names: object = None) -> DeferredLogits:
         if adapter_names is not None:
             raise InvalidArgumentError(
                 "adapter_names: got adapters that differ between rows, want the same for all; use "
                 "`set_adapter`"
             )
-||||||| 9f2fdf7
-    def _defer(self, input: Tensor) -> DeferredLogits:
-=======
-    def _defer(self, input: Tensor) -> DeferredLogits:
         if self._style is not None:
             input = self._style.whole_input(input)
->>>>>>> vocab
         kind = input.device.type
         autocast = contextlib.nullcontext if kind == "meta" else _autocast_now(kind)
         transform = Transform(head.shape_of(self.model)[0])

@@ -11,13 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from lossd._trainers import adapters, named
+from lossd._trainers import adapters, named, zero3
 from lossd._trainers.logits import Operands, Transform
 from lossd._trainers.patching import replaced
 from lossd.errors import InvalidArgumentError
 from lossd.torch._vocab_group import is_dtensor as is_dtensor
-
-ZERO3_ADVICE = "use ZeRO stage 2 or FSDP, which keep the head whole during both passes"
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
@@ -113,6 +111,14 @@ def parts_of(model: Any) -> Parts:
     return Parts(outer, layer.base_layer, layer)
 
 
+def handed_over(model: Any) -> Parts:
+    """The head, for a trainer that reads only its `.weight`. That includes trainable tokens."""
+    parts = parts_of(model)
+    if parts.layer is not None and not adapters.wraps_tokens(parts.outer):
+        linear_of(model)  # refuses it
+    return parts
+
+
 def reference_linear_of(model: Any) -> nn.Linear:
     """The head with which a PEFT model is its own reference: no adapter's, or that of TRL's."""
     return linear_of(model, ["ref"])
@@ -156,8 +162,8 @@ def _problem(head: Any) -> str | None:
     if type(head).forward is not nn.Linear.forward:
         return f"got {kind}, want a plain torch.nn.Linear; {unquantised}, and do not wrap it"
     weight = stored(head, "weight")
-    if hasattr(weight, "ds_id") or (weight.numel() == 0 and not hasattr(weight, "_fsdp_flattened")):
-        return f"got a ZeRO-3 placeholder, want the whole weight; {ZERO3_ADVICE}"
+    if weight.numel() == 0 and not (zero3.manages(weight) or hasattr(weight, "_fsdp_flattened")):
+        return "got an empty weight, want the whole one, or one that FSDP or ZeRO-3 manages"
     if parametrize.is_parametrized(head, "weight"):
         return None  # the loss checks the weight once it has been computed
     is_plain = type(weight).__torch_dispatch__ is Tensor.__torch_dispatch__ or is_dtensor(weight)

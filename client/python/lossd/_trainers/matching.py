@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from lossd import _tensors, client
-from lossd._trainers import head, named
+from lossd._trainers import head, named, zero3
 from lossd._trainers.deferral import DryRun, HeadSpec
 from lossd.client import Head
 from lossd.errors import InvalidArgumentError
@@ -67,6 +67,11 @@ def match(
         raise InvalidArgumentError(f"{field}: got {type(handle).__name__}, want {want}")
     _add_missing_layer(field, model, handle, undo)
     linear = linear or head.linear_of(model)
+    if zero3.manages(head.stored(linear, "weight")):
+        raise InvalidArgumentError(
+            f"{field}: got head {handle.name!r} for a model that ZeRO-3 has partitioned, want none, "
+            f"as the two cannot be compared; leave out `{field}=`"
+        )
     spec = spec or _spec_of(model)
     is_cut = spec is not None and spec.transform.sliced
     problem = _difference(linear, handle, handle.shape[0] if is_cut else None)

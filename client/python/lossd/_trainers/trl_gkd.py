@@ -55,11 +55,11 @@ def _check(trainer: Any) -> None:
             f"trainer: got a {name} with the ULD or X-Token loss, which need the full logits, want "
             "the Jensen-Shannon divergence; train it without lossd"
         )
-    # The loss is computed after the forward passes, when FSDP may have sharded the heads again.
-    if trainer.is_fsdp_enabled:
+    # The loss is computed after the forward passes, when the heads may have been sharded again.
+    if trainer.is_fsdp_enabled or getattr(trainer.args.deepspeed_plugin, "zero_stage", None) == 3:
         raise InvalidArgumentError(
-            f"trainer: got a {name} under FSDP, want one under DDP or on one device; under FSDP, "
-            "use TRL's DistillationTrainer"
+            f"trainer: got a {name} under FSDP or ZeRO-3, want one under DDP or on one device; "
+            "under those, use TRL's DistillationTrainer"
         )
 
 

@@ -143,7 +143,8 @@ def _never_gathered(linear: Any) -> contextlib.AbstractContextManager[None]:
 def with_handle(given: Operands, is_teacher: bool = False) -> Operands:
     """Puts the named head in the place of a weight that TRL has read from a bound layer."""
     weight = given.weight
-    assert isinstance(weight, Tensor)
+    if not isinstance(weight, Tensor):  # It has an adapter, which no named head can.
+        return given
     for linear in _bound.get():
         if linear.weight is weight or vars(weight).get("_lossd_linear") is linear:
             binding = named.binding_of(linear)

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lossd._trainers import head, trl_heads
-from lossd._trainers.logits import Operands
+from lossd._trainers import adapters, head, trl_heads, zero3
+from lossd._trainers.logits import Operands, Transform
 from lossd._trainers.patching import require_parameters
 from lossd.errors import InvalidArgumentError
 from lossd.torch import divergence, logprobs
@@ -86,10 +86,16 @@ class Hook:
         if model is None:
             return self._original.apply(*args)
         # Both hooks begin with hidden states, weight and bias. Only the policy's have gradients.
-        linear = head.linear_of(model)
+        _, linear, tokens = head.handed_over(model)
         head.average_gradient(args[1], head.stored(linear, "weight"))
         head.average_gradient(args[2], head.stored(linear, "bias"))
-        return self._compute(*args)
+        if tokens is not None and args[1].requires_grad and not head.is_dtensor(linear.weight):
+            # TRL passes a merged copy of the weight, which would need the whole gradient.
+            whole = Transform(len(args[1]))
+            adapted = adapters.operands(tokens, args[0], linear.weight, linear.bias, whole)
+            args = *adapted[:3], *args[3:]
+        with zero3.gathered(args):
+            return self._compute(*args)
 
 
 def _logprobs(

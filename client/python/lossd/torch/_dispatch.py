@@ -15,7 +15,10 @@ from lossd.torch._step import InputNames
 
 
 def stays_in_graph(
-    loss: Mapping[str, Mapping[str, Any]], given: Mapping[str, object], *groups: object
+    loss: Mapping[str, Mapping[str, Any]],
+    given: Mapping[str, object],
+    models: Sequence[InputNames],
+    *groups: object,
 ) -> bool:
     """Whether Dynamo is tracing a call of plain tensors and numbers.
 
@@ -25,6 +28,7 @@ def stays_in_graph(
     if not torch.compiler.is_dynamo_compiling():
         return False
     options = [value for each in loss.values() for value in each.values()]
+    given = _step.apart(given, models)
     return (
         all(group is None for group in groups)
         and all(x is None or type(x) in (Tensor, torch.nn.Parameter) for x in given.values())
@@ -43,7 +47,7 @@ def run_in_graph(
 ) -> dict[str, Tensor]:
     from lossd.torch import _operators
 
-    return _operators.run(loss, given, models, differentiable)
+    return _operators.run(loss, _step.apart(given, models), models, differentiable)
 
 
 def run(
@@ -54,6 +58,6 @@ def run(
     vocab_group: torch.distributed.ProcessGroup | None = None,
 ) -> tuple[dict[str, Tensor], list[str]]:
     """As `_step.run`."""
-    if stays_in_graph(loss, given, vocab_group):
+    if stays_in_graph(loss, given, models, vocab_group):
         return run_in_graph(loss, given, models, differentiable), []
     return _step.run(loss, given, models, differentiable, vocab_group=vocab_group)

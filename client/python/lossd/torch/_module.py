@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 
 from lossd import _core
 from lossd.errors import LossdWarning
-from lossd.torch import _derivatives, _dispatch, _step, _vocab_group
+from lossd.torch import _derivatives, _dispatch, _sequence_group, _step, _vocab_group
 from lossd.torch._compiler import uncompiled
 from lossd.torch._step import InputNames
 
@@ -33,11 +33,18 @@ class LossModule(torch.nn.Module):
     _models: ClassVar[tuple[InputNames, ...]] = (POLICY, REFERENCE)
     _differentiable: ClassVar[tuple[str, ...]] = ("loss",)  # the outputs that have a gradient
     _tensor_options: ClassVar[tuple[str, ...]] = ()  # options that the core takes as inputs
-    vocab_group: ProcessGroup | None = None  # also for a module from an older pickle
+    # These defaults serve a module from an older pickle.
+    vocab_group: ProcessGroup | None = None
+    sequence_group: ProcessGroup | None = None
 
-    def __init__(self, vocab_group: ProcessGroup | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        vocab_group: ProcessGroup | None = None,
+        sequence_group: ProcessGroup | None = None,
+        **options: Any,
+    ) -> None:
         super().__init__()
-        self.vocab_group = vocab_group
+        self.vocab_group, self.sequence_group = vocab_group, sequence_group
         self._option_names = tuple(options)
         self._warned: set[str] = set()
         for name, value in options.items():
@@ -51,33 +58,28 @@ class LossModule(torch.nn.Module):
         if torch.compiler.is_dynamo_compiling():
             loss = {self._kind: self._options()}
             learned = any(getattr(inputs[n], "requires_grad", False) for n in self._tensor_options)
-            if not learned and _dispatch.stays_in_graph(loss, inputs, self.vocab_group):
-                return _dispatch.run_in_graph(loss, inputs, self._models, ("loss",))
+            groups = self.vocab_group, self.sequence_group
+            if not learned and _dispatch.stays_in_graph(loss, inputs, self._models, *groups):
+                return _dispatch.run_in_graph(loss, inputs, self._models, self._differentiable)
         return self._run_eagerly(inputs)
 
     @uncompiled
-<<<<<<< HEAD
-    def _run(self, **inputs: object) -> dict[str, Tensor]:
-        _derivatives.refuse_trainable_options({name: inputs[name] for name in self._tensor_options})
-        outputs, messages = _step.run(
-            {self._kind: self._options()}, inputs, self._models, self._differentiable
-        )
-||||||| 9f2fdf7
-    def _run(self, **inputs: object) -> dict[str, Tensor]:
-        _derivatives.refuse_trainable_options({name: inputs[name] for name in self._tensor_options})
-        outputs, messages = _step.run({self._kind: self._options()}, inputs, self._models)
-=======
     def _run_eagerly(self, inputs: dict[str, object]) -> dict[str, Tensor]:
-        with _vocab_group.failing_together(self.vocab_group):
+        # A rank that fails tells the ranks of its head first, and each of them those of its rows.
+        with (
+            _sequence_group.exchange(self.sequence_group, inputs[self._models[0].hidden]),
+            _vocab_group.failing_together(self.vocab_group),
+        ):
             _derivatives.refuse_trainable_options({n: inputs[n] for n in self._tensor_options})
             loss = {self._kind: self._options()}
-            outputs, messages = _step.run(loss, inputs, self._models, vocab_group=self.vocab_group)
->>>>>>> vocab
+            outputs, messages = _step.run(
+                loss, inputs, self._models, self._differentiable, self.vocab_group
+            )
         for message in messages:
             if message not in self._warned:
                 self._warned.add(message)
-                # Past _run, forward() and two frames of torch.nn.Module, to the caller.
-                warnings.warn(f"{type(self).__name__}: {message}", LossdWarning, stacklevel=6)
+                # Past `uncompiled`, _run, forward() and two frames of torch.nn.Module, to the caller.
+                warnings.warn(f"{type(self).__name__}: {message}", LossdWarning, stacklevel=7)
         return outputs
 
     def extra_repr(self) -> str:

@@ -13,7 +13,7 @@ import itertools
 import json
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -57,6 +57,11 @@ torch.library.define(
 )
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def outside_graph(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
 def run(
     loss: Mapping[str, Mapping[str, Any]],
     given: Mapping[str, Any],
@@ -66,7 +71,7 @@ def run(
     """`_step.run` for Dynamo to trace. It gives its warnings itself, when it runs."""
     inputs = {name: value for name, value in given.items() if value is not None}
     trains = torch.is_grad_enabled() and len(differentiable) > 0
-    trained = [n for n in models[0] if trains and n in inputs and inputs[n].requires_grad]
+    trained = [n for n in models[0].all if trains and n in inputs and inputs[n].requires_grad]
     kind = inputs[models[0].hidden].device.type
     spec = _encode(
         {key: {n: _constant(v) for n, v in options.items()} for key, options in loss.items()},
@@ -151,7 +156,7 @@ def _example_size(size: int | torch.SymInt) -> int:
 def _example(name: str, tensor: Tensor, spec: _Spec, positions: int) -> Tensor:
     """A host tensor like the input, with values that the core accepts."""
     example = torch.empty([*map(_example_size, tensor.shape)], dtype=tensor.dtype, device="cpu")
-    if any(name in model for model in spec.models):
+    if any(name in InputNames(*model).all for model in spec.models):
         return example  # It is large, and is not read.
     if name == "cu_seqlens":
         example.fill_(positions)[:1] = 0

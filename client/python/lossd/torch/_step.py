@@ -14,13 +14,7 @@ from torch.distributed import ProcessGroup
 from lossd import _core, _gradient_sums, _tensors, client
 from lossd.client import Head
 from lossd.errors import Error, InvalidArgumentError
-<<<<<<< HEAD
-from lossd.torch import _derivatives, _sequence_group, sampling, tracing
-||||||| 9f2fdf7
-from lossd.torch import _derivatives, sampling, tracing
-=======
-from lossd.torch import _derivatives, _vocab_group, sampling, tracing
->>>>>>> vocab
+from lossd.torch import _derivatives, _sequence_group, _vocab_group, sampling, tracing
 from lossd.torch._compiler import uncompiled
 
 
@@ -287,7 +281,7 @@ def _casts(
     return casts
 
 
-def _apart(given: Mapping[str, object], models: Sequence[InputNames]) -> Mapping[str, object]:
+def apart(given: Mapping[str, object], models: Sequence[InputNames]) -> Mapping[str, object]:
     """With each adapter as an input of its own."""
     for model in models:
         if isinstance(head := given.get(model.weight), Adapted):
@@ -312,14 +306,11 @@ def run(
         differentiable: the outputs that have a gradient.
         vocab_group: if given, the weights and biases are this rank's rows.
     """
-<<<<<<< HEAD
-    given = _apart(given, models)
-||||||| 9f2fdf7
-=======
+    given = apart(given, models)
     if vocab_group is None:
         return _run(loss, given, models, differentiable, None)
     with _vocab_group.failing_together(vocab_group):
-        sharded = [name for model in models for name in (model.weight, model.bias)]
+        sharded = [name for model in models for name in model.all[1:]]
         local = _vocab_group.local_inputs(given, sharded, vocab_group)
         return _run(loss, local, models, differentiable, _vocab_group.Collectives(vocab_group))
 
@@ -331,7 +322,6 @@ def describe(
     differentiable: Sequence[str],
 ) -> tuple[Call, dict[str, Tensor]]:
     """Checks the arguments of `run`. Returns their call, so far without gradients, and tensors."""
->>>>>>> vocab
     _derivatives.refuse_transforms()
     for options in loss.values():
         _derivatives.refuse_trainable_options(options)

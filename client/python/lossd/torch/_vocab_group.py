@@ -141,15 +141,6 @@ def failing_together(group: dist.ProcessGroup | None) -> Iterator[None]:
         raise
 
 
-@contextlib.contextmanager
-def checking_together(group: dist.ProcessGroup | None) -> Iterator[None]:
-    """Surrounds checks that come before a collective of the caller's own. All raise, or none."""
-    with failing_together(group):
-        yield
-        if group is not None:
-            _core.vote(Collectives(group), 0, b"")
-
-
 def is_dtensor(value: object) -> bool:
     """Without importing the class: if nobody has, it has no instances."""
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))

@@ -128,9 +128,14 @@ class FusedLinearKLDivLoss(LossModule):
         temperature: float = 1.0,
         eps: float = 1e-10,
         accum_dtype: torch.dtype | None = None,
+        vocab_group: ProcessGroup | None = None,
     ) -> None:
         super().__init__(
-            reduction=reduction, ignore_index=ignore_index, temperature=temperature, eps=eps
+            vocab_group,
+            reduction=reduction,
+            ignore_index=ignore_index,
+            temperature=temperature,
+            eps=eps,
         )
 
     def forward(
@@ -165,8 +170,10 @@ class FusedLinearTopKDistillationLoss(LossModule):
         temperature: float = 1.0,
         reduction: str = "mean",
         eps: float = 1e-10,
+        vocab_group: ProcessGroup | None = None,
     ) -> None:
         super().__init__(
+            vocab_group,
             beta=beta,
             ignore_index=ignore_index,
             temperature=temperature,

@@ -37,7 +37,7 @@ def _warn_of_legacy_reduction(size_average: bool | None, reduce: bool | None) ->
     """In PyTorch's functions these override `reduction`. In Liger-Kernel's they do not."""
     if size_average is False or reduce is False:
         message = "size_average, reduce: unread, because `reduction` alone decides"
-        warnings.warn(message, LossdWarning, stacklevel=3)
+        warnings.warn(message, LossdWarning, stacklevel=4)
 
 
 @uncompiled

@@ -2,91 +2,15 @@
 
 from __future__ import annotations
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from lossd import _tensors
-<<<<<<< HEAD
-from lossd.errors import InvalidArgumentError
-from lossd.torch import _sequence_group
-||||||| 9f2fdf7
-=======
-from lossd.torch import _vocab_group
->>>>>>> vocab
-from lossd.torch._module import LossModule, as_tensor
+from lossd.torch._module import as_tensor
+from lossd.torch._policy import PolicyLoss
 from lossd.torch._step import Weight
 
 
-<<<<<<< HEAD
-def _live_tokens(mask: Tensor, hidden: Tensor, split: bool) -> Tensor:
-    try:
-        device = _tensors.check("_input", hidden).device
-        return _tensors.check("attention_mask", mask).count_nonzero().to(device)
-    except InvalidArgumentError:
-        if not split:
-            raise
-        # The call itself will refuse them on all ranks, which must first get past the all-reduce.
-        device = torch.device("cpu" if "gloo" in dist.get_backend_config() else "cuda")
-        return torch.zeros((), dtype=torch.int64, device=device)
-
-
-def _items_per_process(
-    total: Tensor | None, mask: Tensor, hidden: Tensor, sequence_group: ProcessGroup | None
-) -> Tensor | None:
-    """DDP averages gradients, so each process divides by its share of all the group's tokens.
-
-    The ranks of a `sequence_group` have one batch between them, and count as one process.
-    """
-||||||| 9f2fdf7
-def _items_per_process(total: Tensor | None, mask: Tensor, hidden: Tensor) -> Tensor | None:
-    """DDP averages gradients, so each process divides by its share of all the group's tokens."""
-=======
-def _items_per_process(
-    total: Tensor | None, mask: Tensor, hidden: Tensor, vocab_group: ProcessGroup | None
-) -> Tensor | None:
-    """DDP averages gradients, so each process divides by its share of all the group's tokens.
-
-    The ranks of a `vocab_group` have the same tokens, and are one of DDP's processes together.
-    """
->>>>>>> vocab
-    if not (dist.is_available() and dist.is_initialized()):
-        return total
-<<<<<<< HEAD
-    parts = _sequence_group.size(sequence_group)
-    if parts > 1 and parts == dist.get_world_size():
-        return total  # The core counts the group's tokens itself.
-||||||| 9f2fdf7
-=======
-    copies = _vocab_group.size(vocab_group)
->>>>>>> vocab
-    if total is None:
-<<<<<<< HEAD
-        total = _live_tokens(mask, hidden, split=parts > 1)
-||||||| 9f2fdf7
-        device = _tensors.check("_input", hidden).device
-        total = _tensors.check("attention_mask", mask).count_nonzero().to(device)
-=======
-        with _vocab_group.checking_together(vocab_group):
-            given = _vocab_group.local_inputs({"_input": hidden, "mask": mask}, (), vocab_group)
-            device = _tensors.check("_input", given["_input"]).device
-            total = _tensors.check("attention_mask", given["mask"]).count_nonzero().to(device)
->>>>>>> vocab
-        dist.all_reduce(total)
-<<<<<<< HEAD
-    if not isinstance(total, Tensor):
-        return total  # The call refuses it.
-    return total.double() * parts / dist.get_world_size()
-||||||| 9f2fdf7
-    return total.double() / dist.get_world_size()
-=======
-        total = total // copies
-    return total.double() / (dist.get_world_size() // copies)
->>>>>>> vocab
-
-
-class FusedLinearGRPOLoss(LossModule):
+class FusedLinearGRPOLoss(PolicyLoss):
     """GRPO, DAPO, GSPO and their relatives, through the head. See docs/losses.md.
 
     `compiled` and `chunk_size` are accepted for Liger-Kernel's sake and have no effect.
@@ -116,12 +40,8 @@ class FusedLinearGRPOLoss(LossModule):
         vespo_lambda_pos: float = 3.0,
         vespo_k_neg: float = 3.0,
         vespo_lambda_neg: float = 2.0,
-<<<<<<< HEAD
         sequence_group: ProcessGroup | None = None,
-||||||| 9f2fdf7
-=======
         vocab_group: ProcessGroup | None = None,
->>>>>>> vocab
     ) -> None:
         super().__init__(
             vocab_group,
@@ -169,13 +89,7 @@ class FusedLinearGRPOLoss(LossModule):
         """
         items = as_tensor(num_items_in_batch)
         if self.loss_type in ("dapo", "cispo", "vespo"):
-<<<<<<< HEAD
-            items = _items_per_process(items, attention_mask, _input, self.sequence_group)
-||||||| 9f2fdf7
-            items = _items_per_process(items, attention_mask, _input)
-=======
-            items = _items_per_process(items, attention_mask, _input, self.vocab_group)
->>>>>>> vocab
+            items = self._items_per_process(items, attention_mask, _input)
         out = self._run(
             _input=_input,
             lin_weight=lin_weight,

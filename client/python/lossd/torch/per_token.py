@@ -11,18 +11,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from lossd import _tensors
-<<<<<<< HEAD
 from lossd.errors import InvalidArgumentError, LossdWarning
-from lossd.torch import _derivatives, _step
-from lossd.torch._compiler import uncompiled
-||||||| 9f2fdf7
-from lossd.errors import InvalidArgumentError
-from lossd.torch import _derivatives, _step
-from lossd.torch._compiler import uncompiled
-=======
-from lossd.errors import InvalidArgumentError
 from lossd.torch import _derivatives, _dispatch, _vocab_group
->>>>>>> vocab
 from lossd.torch._step import InputNames, Weight
 
 _DIFFERENTIABLE = ("logp", "entropy", "lse", "score_logp", "rest_logp", "top_logp")
@@ -179,17 +169,9 @@ def divergence(
         mask,
     )
     inputs = dict(zip((*student, *teacher, "mask"), tensors, strict=True))
-<<<<<<< HEAD
-    results, messages = _step.run(
-        {"divergence": options}, inputs, [student, teacher], ["divergence"]
+    results, messages = _dispatch.run(
+        {"divergence": options}, inputs, [student, teacher], ["divergence"], vocab_group
     )
     for message in messages:
         warnings.warn(f"divergence: {message}", LossdWarning, stacklevel=2)
-||||||| 9f2fdf7
-    results, _ = _step.run({"divergence": options}, inputs, [student, teacher], ["divergence"])
-=======
-    results, _ = _dispatch.run(
-        {"divergence": options}, inputs, [student, teacher], ["divergence"], vocab_group
-    )
->>>>>>> vocab
     return Divergence(**results)

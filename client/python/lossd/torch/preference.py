@@ -57,12 +57,8 @@ class FusedLinearDPOLoss(LossModule):
         loss_type: str = "sigmoid",
         label_smoothing: float = 0.0,
         discopop_tau: float = 0.05,
-<<<<<<< HEAD
         sequence_group: ProcessGroup | None = None,
-||||||| 9f2fdf7
-=======
         vocab_group: ProcessGroup | None = None,
->>>>>>> vocab
     ) -> None:
         super().__init__(
             vocab_group,
@@ -74,7 +70,9 @@ class FusedLinearDPOLoss(LossModule):
             average_log_prob=average_log_prob,
             loss_type=loss_type,
             label_smoothing=label_smoothing,
-            discopop_tau=discopop_tau, sequence_group=sequence_group,)
+            discopop_tau=discopop_tau,
+            sequence_group=sequence_group,
+        )
 
     def forward(
         self,
@@ -95,7 +93,9 @@ class FusedLinearDPOLoss(LossModule):
                 bias=bias,
                 ref_input=ref_input,
                 ref_weight=ref_weight,
-                ref_bias=ref_bias, cu_seqlens=cu_seqlens,),
+                ref_bias=ref_bias,
+                cu_seqlens=cu_seqlens,
+            ),
             _PAIRED,
         )
 
@@ -115,12 +115,8 @@ class FusedLinearCPOLoss(LossModule):
         compiled: bool = True,
         average_log_prob: bool = False,
         chunk_size: int = 1,
-<<<<<<< HEAD
         sequence_group: ProcessGroup | None = None,
-||||||| 9f2fdf7
-=======
         vocab_group: ProcessGroup | None = None,
->>>>>>> vocab
     ) -> None:
         super().__init__(
             vocab_group,
@@ -129,7 +125,9 @@ class FusedLinearCPOLoss(LossModule):
             alpha=alpha,
             label_smoothing=label_smoothing,
             compute_nll_loss=compute_nll_loss,
-            average_log_prob=average_log_prob, sequence_group=sequence_group,)
+            average_log_prob=average_log_prob,
+            sequence_group=sequence_group,
+        )
 
     def forward(
         self,
@@ -140,7 +138,14 @@ class FusedLinearCPOLoss(LossModule):
         cu_seqlens: Tensor | None = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         return _loss_and_metrics(
-            self._run(lin_weight=lin_weight, _input=_input, target=target, bias=bias, cu_seqlens=cu_seqlens,), _PAIRED
+            self._run(
+                lin_weight=lin_weight,
+                _input=_input,
+                target=target,
+                bias=bias,
+                cu_seqlens=cu_seqlens,
+            ),
+            _PAIRED,
         )
 
 
@@ -159,12 +164,8 @@ class FusedLinearSimPOLoss(LossModule):
         compiled: bool = True,
         gamma: float = 0.5,
         chunk_size: int = 1,
-<<<<<<< HEAD
         sequence_group: ProcessGroup | None = None,
-||||||| 9f2fdf7
-=======
         vocab_group: ProcessGroup | None = None,
->>>>>>> vocab
     ) -> None:
         super().__init__(
             vocab_group,
@@ -173,7 +174,9 @@ class FusedLinearSimPOLoss(LossModule):
             alpha=alpha,
             label_smoothing=label_smoothing,
             compute_nll_loss=compute_nll_loss,
-            gamma=gamma, sequence_group=sequence_group,)
+            gamma=gamma,
+            sequence_group=sequence_group,
+        )
 
     def forward(
         self,
@@ -184,7 +187,14 @@ class FusedLinearSimPOLoss(LossModule):
         cu_seqlens: Tensor | None = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         return _loss_and_metrics(
-            self._run(lin_weight=lin_weight, _input=_input, target=target, bias=bias, cu_seqlens=cu_seqlens,), _PAIRED
+            self._run(
+                lin_weight=lin_weight,
+                _input=_input,
+                target=target,
+                bias=bias,
+                cu_seqlens=cu_seqlens,
+            ),
+            _PAIRED,
         )
 
 
@@ -200,22 +210,16 @@ class FusedLinearORPOLoss(LossModule):
         compute_nll_loss: bool = True,
         compiled: bool = True,
         chunk_size: int = 1,
-<<<<<<< HEAD
         sequence_group: ProcessGroup | None = None,
-||||||| 9f2fdf7
-=======
         vocab_group: ProcessGroup | None = None,
->>>>>>> vocab
     ) -> None:
-<<<<<<< HEAD
-        super().__init__(ignore_index=ignore_index, beta=beta, compute_nll_loss=compute_nll_loss, sequence_group=sequence_group,)
-||||||| 9f2fdf7
-        super().__init__(ignore_index=ignore_index, beta=beta, compute_nll_loss=compute_nll_loss)
-=======
         super().__init__(
-            vocab_group, ignore_index=ignore_index, beta=beta, compute_nll_loss=compute_nll_loss
+            vocab_group,
+            ignore_index=ignore_index,
+            beta=beta,
+            compute_nll_loss=compute_nll_loss,
+            sequence_group=sequence_group,
         )
->>>>>>> vocab
 
     def forward(
         self,
@@ -232,7 +236,9 @@ class FusedLinearORPOLoss(LossModule):
                 _input=_input,
                 target=target,
                 bias=bias,
-                nll_target=nll_target, cu_seqlens=cu_seqlens,),
+                nll_target=nll_target,
+                cu_seqlens=cu_seqlens,
+            ),
             _ORPO,
         )
 
@@ -250,19 +256,17 @@ class FusedLinearKTOLoss(LossModule):
         use_ref_model: bool = False,
         average_log_prob: bool = False,
         chunk_size: int = 1,
-<<<<<<< HEAD
         sequence_group: ProcessGroup | None = None,
-||||||| 9f2fdf7
-=======
         vocab_group: ProcessGroup | None = None,
->>>>>>> vocab
     ) -> None:
         super().__init__(
             vocab_group,
             ignore_index=ignore_index,
             beta=beta,
             use_ref_model=use_ref_model,
-            average_log_prob=average_log_prob, sequence_group=sequence_group,)
+            average_log_prob=average_log_prob,
+            sequence_group=sequence_group,
+        )
 
     def forward(
         self,
@@ -287,6 +291,8 @@ class FusedLinearKTOLoss(LossModule):
                 ref_input=ref_input,
                 ref_weight=ref_weight,
                 ref_bias=ref_bias,
-                kl=as_tensor(kl), cu_seqlens=cu_seqlens,),
+                kl=as_tensor(kl),
+                cu_seqlens=cu_seqlens,
+            ),
             _KTO,
         )

@@ -6,11 +6,12 @@ import math
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from lossd.errors import InvalidArgumentError
-from lossd.torch._module import LossModule, as_tensor
+from lossd.torch._module import as_tensor
+from lossd.torch._policy import PolicyLoss
 from lossd.torch._step import Weight
-from lossd.torch.grpo import _items_per_process
 
 
 class ISCorrection(NamedTuple):
@@ -26,7 +27,7 @@ class ISCorrection(NamedTuple):
     sign: str = "both"
 
 
-class FusedLinearScoreCenteringLoss(LossModule):
+class FusedLinearScoreCenteringLoss(PolicyLoss):
     """REINFORCE less the score that is expected under the sampler's top-k tokens.
 
     `chunk_size` is accepted for Liger-Kernel's sake and has no effect.
@@ -41,9 +42,14 @@ class FusedLinearScoreCenteringLoss(LossModule):
         temperature: float = 1.0,
         eps: float = 1e-6,
         chunk_size: int | None = None,
+        vocab_group: ProcessGroup | None = None,
     ) -> None:
         super().__init__(
-            score_center=score_center, correction=correction, temperature=temperature, eps=eps
+            vocab_group,
+            score_center=score_center,
+            correction=correction,
+            temperature=temperature,
+            eps=eps,
         )
 
     def _options(self) -> dict[str, Any]:
@@ -71,7 +77,7 @@ class FusedLinearScoreCenteringLoss(LossModule):
         num_items_in_batch: Tensor | float | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Returns the loss, and the means `entropy`, `kl_head` and `frac_masked` by name."""
-        items = _items_per_process(as_tensor(num_items_in_batch), attention_mask, _input)
+        items = self._items_per_process(as_tensor(num_items_in_batch), attention_mask, _input)
         out = self._run(
             _input=_input,
             lin_weight=lin_weight,
