@@ -46,7 +46,7 @@ def main() -> None:
     assert weight.grad is not None
     dist.all_reduce(weight.grad)  # The ranks' parts add up to the whole.
     if dist.get_rank() == 0:
-        print(f"loss {loss.item():.6f}, gradient norm {weight.grad.norm():.6f}")
+        print(f"loss {loss.item():.6f}, gradient norm {weight.grad.double().norm():.6f}")
     dist.destroy_process_group()
 
 

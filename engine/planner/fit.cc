@@ -122,8 +122,10 @@ std::optional<Tiling> FitRowChunks(const Problem& p, int64_t workspace, bool for
   std::optional<Tiling> tiling;
   for (int64_t most = low; most >= least; most = most * 7 / 8) {
     int64_t rows = p.largest_group > 1 ? most : EvenPart(p, p.rows, most);
-    // Without the weight's GEMM a chunk is short, and a partial wave is much of its time.
-    if (!p.weight_gradient && p.largest_group == 1 && most < p.rows && most >= WaveRows(p)) {
+    // If only a bias or an adapter trains, a chunk is short, and a partial wave is much of its
+    // time.
+    if (p.small_gradients && !p.weight_gradient && p.largest_group == 1 && most < p.rows &&
+        most >= WaveRows(p)) {
       rows = most / WaveRows(p) * WaveRows(p);
     }
     std::optional<Tiling> next = FitKept(p, rows, room, true, limits);

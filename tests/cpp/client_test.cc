@@ -21,7 +21,7 @@ class ClientTest : public DeviceTest {
     const Context context{{GetParam()}};
     Result result = executor.Forward(request, context);
     TensorMap upstream;
-    for (const char* name : {"loss", "logp", "divergence"}) {
+    for (const char* name : {"loss", "logp", "divergence", "ce", "tvd"}) {
       if (result.outputs.contains(name))
         upstream[name] = Random(DType::kF32, result.outputs[name].shape, 9);
     }

@@ -27,7 +27,7 @@ def flatten(result):
     if isinstance(result, torch.Tensor):
         return [result]
     if dataclasses.is_dataclass(result):
-        result = vars(result)
+        result = [getattr(result, field.name) for field in dataclasses.fields(result)]
     if isinstance(result, dict):
         result = result.values()
     return [tensor for part in result if part is not None for tensor in flatten(part)]

@@ -29,8 +29,12 @@ def pick(matrix, ids, live):
     return clean(matrix.gather(-1, clean(ids, live).long()[..., None])[..., 0], live)
 
 
-def logp_of(hidden, weight, bias, ids, live, temperature=1.0):
-    return pick(logits(clean(hidden, live), weight, bias, temperature).log_softmax(-1), ids, live)
+def logp_of(hidden, weight, bias, ids, live, temperature=1.0, support_ids=None):
+    z = logits(clean(hidden, live), weight, bias, temperature)
+    if support_ids is not None:
+        inside = (support_ids[..., None] == torch.arange(len(weight), device=z.device)).any(-2)
+        z = z.masked_fill(~inside & inside.any(-1, keepdim=True) & live[..., None], -math.inf)
+    return pick(z.log_softmax(-1), ids, live)
 
 
 def count(live, *dim):
@@ -80,6 +84,7 @@ def grpo(
     ref_bias=None,
     vllm_is_ratio=None,
     num_items_in_batch=None,
+    support_ids=None,
     beta=0.04,
     use_ref_model=True,
     epsilon_low=0.2,
@@ -105,7 +110,7 @@ def grpo(
     def by_sign(positive, if_so, if_not):
         return torch.where(positive, logp.new_tensor(if_so), logp.new_tensor(if_not))
 
-    logp = logp_of(_input, lin_weight, bias, selected_token_ids, live, temperature)
+    logp = logp_of(_input, lin_weight, bias, selected_token_ids, live, temperature, support_ids)
     a = spread(advantages)
     v = torch.ones_like(logp) if vllm_is_ratio is None else spread(vllm_is_ratio)
     d = logp - (logp.detach() if old_per_token_logps is None else spread(old_per_token_logps))
@@ -136,7 +141,9 @@ def grpo(
     kl = torch.zeros_like(logp)
     if beta != 0 and use_ref_model:
         if ref_per_token_logps is None:
-            ref = logp_of(ref_input, ref_weight, ref_bias, selected_token_ids, live, temperature)
+            ref = logp_of(
+                ref_input, ref_weight, ref_bias, selected_token_ids, live, temperature, support_ids
+            )
         else:
             ref = spread(ref_per_token_logps)
         gap = ref.detach() - logp

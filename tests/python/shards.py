@@ -81,8 +81,8 @@ class Split(Case):
 def split(case, *layouts, seed=0):
     """Deals the positions out at random. A layout that starts with "empty " gets none.
 
-    A padded rank gets whole columns. Where a rank is packed, the sequences differ in length too, and
-    the first such rank has nothing of sequence 1 unless that is half of the only pair.
+    A padded rank gets whole columns. Where a rank is packed, the sequences differ in length too,
+    and the first such rank has nothing of sequence 1 unless that is half of the only pair.
     """
     generator = torch.Generator().manual_seed(seed)
     batch, length = case.inputs["_input"].shape[:2]

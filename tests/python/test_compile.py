@@ -83,7 +83,7 @@ def test_autocast_and_no_grad(device, route):
             return logprobs(**inputs)
 
     compiled, want = whole(cast), case.run(cast)
-    assert not torch.equal(want.outputs[0], case.run().outputs[0])
+    assert not torch.equal(want.gradients["weight"], case.run().gradients["weight"])
     assert_same_bits(vars(case.run(compiled)), vars(want))
     with torch.no_grad(), lossd.torch.execution() as trace:
         assert_close(compiled(case.leaves()).logp, want.outputs[0])

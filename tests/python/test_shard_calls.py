@@ -1,4 +1,4 @@
-"""`Call.shard`: clients that have only the .proto stream their shards, and the server joins them."""
+"""`Call.shard`: clients with only the .proto stream their shards, and the server joins them."""
 
 import base64
 import contextlib

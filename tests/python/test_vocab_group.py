@@ -57,24 +57,16 @@ def check_under_a_plan(turn, case, rows, group, **limits):
     return trace
 
 
-def in_one_replica(case):
-    """GRPO counts tokens over the whole world, of which a test's group may be only a part."""
-    if case.options.get("loss_type") not in ("dapo", "cispo", "vespo"):
-        return case
-    options = {"loss_type": "bnpo", "importance_sampling_level": "sequence"}
-    kept = {name: value for name, value in case.options.items() if "vespo" not in name}
-    return dataclasses.replace(case, options=kept | options).changed(num_items_in_batch=None)
-
-
 def any_loss(group, device, name):
     for layout in range(4):
         seed = layout + 4 * group.size()
         case = draw(name, seed, Sizes(4, 7, 24, 67 + seed))
-        case = case if group.size() == dist.get_world_size() else in_one_replica(case)
         case = case.to(device, list(DTYPES.values())[seed % 3])
         rows = layouts(vocab_of(case), group.size())[layout]
         turn = layout + WITH_HEAD.index(name)
-        check_under_a_plan(turn, case, rows, group, max_rows=15, max_columns=24)
+        # Some losses count tokens over the whole world, of which a test's group may be only a part.
+        with mock.patch.object(dist, "get_world_size", group.size):
+            check_under_a_plan(turn, case, rows, group, max_rows=15, max_columns=24)
 
 
 @pytest.mark.parametrize("name", WITH_HEAD)

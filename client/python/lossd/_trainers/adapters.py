@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lossd._trainers import zero3
 from lossd._trainers.logits import Operands, Transform
 from lossd.errors import InvalidArgumentError
 from lossd.torch import Adapted
@@ -55,16 +56,21 @@ def _active(layer: Any) -> list[str]:
     return [name for name in layer.active_adapters if name in known]
 
 
+def _has_hooks(module: nn.Module) -> bool:
+    hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
+    return not all(map(zero3.is_own_hook, hooks))
+
+
 def problem(layer: Any) -> str | None:
     """Why lossd cannot reproduce the layer, if it cannot."""
-    if layer.base_layer._forward_hooks or layer.base_layer._forward_pre_hooks:
+    if _has_hooks(layer.base_layer):
         return "got a hook on the base of an adapter, which lossd would skip, want none; remove it"
     for name in _active(layer) if _is_lora(layer) else ():
         if name in layer.lora_variant:
             kind = type(layer.lora_variant[name]).__name__
             return f"got the LoRA variant {kind}, want plain LoRA; {MERGE_ADVICE}"
         up = layer.lora_B[name]
-        if type(up) is not nn.Linear or up._forward_hooks or up._forward_pre_hooks:
+        if type(up) is not nn.Linear or _has_hooks(up):
             return (
                 "got a LoRA matrix B that is wrapped or has a hook, as when it is sharded by "
                 f"itself, want a plain Linear; shard it with the model's root, or {MERGE_ADVICE}"

@@ -69,8 +69,8 @@ def match(
     linear = linear or head.linear_of(model)
     if zero3.manages(head.stored(linear, "weight")):
         raise InvalidArgumentError(
-            f"{field}: got head {handle.name!r} for a model that ZeRO-3 has partitioned, want none, "
-            f"as the two cannot be compared; leave out `{field}=`"
+            f"{field}: got head {handle.name!r} for a model that ZeRO-3 has partitioned, want "
+            f"none, as the two cannot be compared; leave out `{field}=`"
         )
     spec = spec or _spec_of(model)
     is_cut = spec is not None and spec.transform.sliced

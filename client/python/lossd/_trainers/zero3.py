@@ -19,6 +19,11 @@ def manages(parameter: object) -> bool:
     return hasattr(parameter, "ds_id")
 
 
+def is_own_hook(hook: object) -> bool:
+    """Such a hook only gathers a module's parameters, as reading them does too."""
+    return getattr(hook, "__module__", "").startswith("deepspeed.")
+
+
 def gathered(values: Iterable[Any]) -> contextlib.AbstractContextManager[object]:
     """Gathers the partitioned parameters among `values` for the block, on all ranks at once.
 

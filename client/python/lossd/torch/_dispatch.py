@@ -14,6 +14,12 @@ from lossd.torch import _step
 from lossd.torch._step import InputNames
 
 
+def _is_plain(option: object) -> bool:
+    if isinstance(option, dict):
+        return all(_is_plain(each) for each in option.values())
+    return option is None or type(option) in (bool, int, float, str, list, tuple)
+
+
 def stays_in_graph(
     loss: Mapping[str, Mapping[str, Any]],
     given: Mapping[str, object],
@@ -27,12 +33,11 @@ def stays_in_graph(
     """
     if not torch.compiler.is_dynamo_compiling():
         return False
-    options = [value for each in loss.values() for value in each.values()]
     given = _step.apart(given, models)
     return (
         all(group is None for group in groups)
         and all(x is None or type(x) in (Tensor, torch.nn.Parameter) for x in given.values())
-        and all(x is None or type(x) in (bool, int, float, str, list, tuple) for x in options)
+        and _is_plain(loss)
         and not _gradient_sums.any_open()
         and not torch._C._are_functorch_transforms_active()
         and forward_ad._current_level < 0

@@ -78,7 +78,7 @@ class LossModule(torch.nn.Module):
         for message in messages:
             if message not in self._warned:
                 self._warned.add(message)
-                # Past `uncompiled`, _run, forward() and two frames of torch.nn.Module, to the caller.
+                # Past `uncompiled`, _run, forward() and torch.nn.Module, to the caller.
                 warnings.warn(f"{type(self).__name__}: {message}", LossdWarning, stacklevel=7)
         return outputs
 

@@ -1,9 +1,9 @@
 """A call as two torch.library operators, which torch.compile keeps in its graph.
 
-This is imported only while Dynamo traces a call, as it loads the compiler.
+It is imported only while Dynamo traces a call, as it loads the compiler.
 
-`lossd::forward` returns the loss's outputs, and last a ticket: a tensor that holds the number of the
-open step. The graph saves it for `lossd::backward` like any other, and the step ends with it.
+`lossd::forward` returns the loss's outputs, and last a ticket: a tensor that holds the number of
+the open step. The graph saves it for `lossd::backward` like any other, and the step ends with it.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from __future__ import annotations
 import functools
 import itertools
 import json
+import math
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -74,7 +75,7 @@ def run(
     trained = [n for n in models[0].all if trains and n in inputs and inputs[n].requires_grad]
     kind = inputs[models[0].hidden].device.type
     spec = _encode(
-        {key: {n: _constant(v) for n, v in options.items()} for key, options in loss.items()},
+        _constant(loss),
         list(inputs),
         [list(model) for model in models],
         list(differentiable),
@@ -90,6 +91,8 @@ def run(
 
 def _constant(option: Any) -> Any:
     """Dynamo makes a number symbolic once it has seen it change."""
+    if isinstance(option, dict):
+        return {name: _constant(value) for name, value in option.items()}
     return guard_scalar(option) if isinstance(option, (int, float)) else option
 
 
@@ -177,7 +180,7 @@ def _fake_forward(tensors: list[Tensor], text: str) -> list[Tensor]:
     spec = _decode(text)
     inputs = dict(zip(spec.inputs, tensors, strict=True))
     hidden = inputs[spec.models[0][0]]
-    positions = _example_size(hidden.shape[:-1].numel())
+    positions = math.prod(map(_example_size, hidden.shape[:-1]))
     with torch.utils._python_dispatch._disable_current_modes():
         examples = {name: _example(name, value, spec, positions) for name, value in inputs.items()}
         outputs, saved = _core.outline(spec.loss, _tensors.views(examples))
