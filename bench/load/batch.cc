@@ -102,12 +102,17 @@ Batch::Batch(const Workload& workload, const Settings& settings,
     for (const Token& token : tokens.live) values[token.sequence] = std::invoke(value, token);
     return OnDevice(backend, HostTensor(dtype, {tokens.sequences}, values));
   };
-  const auto inputs = [&](Vector RowTable::Row::*field) {
-    return OnDevice(backend, Gather(tokens, tables[0], field, shape, workload.dtype));
+  const auto inputs = [&](Vector RowTable::Row::*field, DType dtype) {
+    return OnDevice(backend, Gather(tokens, tables[0], field, shape, dtype));
   };
-  given_.model.hidden = inputs(&RowTable::Row::input);
+  given_.model.hidden = inputs(&RowTable::Row::input, workload.dtype);
   given_.model.head_gradient = wanted_ == Wanted::kAll;
-  if (loss_.has_other) given_.other.hidden = inputs(&RowTable::Row::other_input);
+  if (loss_.other == LossCase::Other::kTopK) {
+    given_.top = {inputs(&RowTable::Row::top_ids, DType::kI32),
+                  inputs(&RowTable::Row::top_logp, DType::kF32)};
+  } else if (loss_.has_other) {
+    given_.other.hidden = inputs(&RowTable::Row::other_input, workload.dtype);
+  }
   given_.ids = by_position(DType::kI64, &Token::id);
   given_.labels = by_position(DType::kI64, &Token::id, -100);
   given_.mask = by_position(DType::kBool, [](const Token&) { return 1; });
@@ -119,10 +124,12 @@ Batch::Batch(const Workload& workload, const Settings& settings,
 
   // As a loss scale would, this keeps fp16 gradients in range.
   const double scale = std::min<int64_t>(tokens_, 4096);
-  if (const std::string name = loss_.name; name == "logprobs" || name == "divergence") {
-    upstream_[name == "logprobs" ? "logp" : name] = by_position(DType::kF32, &Token::upstream);
-  } else {
+  if (const Answer answer = loss_.formula(tokens); answer.outputs.contains("loss")) {
     upstream_["loss"] = OnDevice(backend, Scalar(scale));
+  } else {
+    for (const auto& [name, values] : answer.outputs) {
+      upstream_[name] = by_position(DType::kF32, &Token::upstream);
+    }
   }
   for (const RowTable& table : tables) expected_.emplace_back(table, tokens, scale, seed);
 }

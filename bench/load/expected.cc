@@ -19,16 +19,12 @@ double GradientTolerance(DType dtype) {
   return dtype == DType::kBF16 ? 2e-2 : dtype == DType::kF16 ? 5e-3 : 1e-3;
 }
 
-Vector Exp(Vector values) {
-  for (double& value : values) value = std::exp(value);
-  return values;
-}
-
-Vector InputOf(const LossCase& loss, const Model& model, int kind, DType dtype) {
-  if (loss.has_head()) return {model.Hidden(kind).begin(), model.Hidden(kind).end()};
+Vector InputOf(LossCase::Matrix matrix, const Model& model, int kind, DType dtype) {
+  using enum LossCase::Matrix;
+  if (matrix == kNone) return {model.Hidden(kind).begin(), model.Hidden(kind).end()};
   Vector row = model.Logits(kind);
-  if (loss.matrix != LossCase::Matrix::kLogits) row = reference::LogSoftmax(row);
-  if (loss.matrix == LossCase::Matrix::kProbs) row = Exp(row);
+  if (matrix != kLogits) row = reference::LogSoftmax(row);
+  if (matrix == kProbs) row = reference::Exp(row);
   for (double& value : row) value = RoundTo(dtype, value);
   return row;
 }
@@ -70,14 +66,23 @@ RowTable::RowTable(const LossCase& loss, const Model& model, const Model* other,
   const auto back = [&](const Vector& row) { return loss.has_head() ? model.Combine(row) : row; };
   for (int kind = 0; kind < kKinds; ++kind) {
     Row& row = rows_[kind];
-    row.input = InputOf(loss, model, kind, dtype);
+    row.input = InputOf(loss.matrix, model, kind, dtype);
     const Vector& logits = loss.has_head() ? model.Logits(kind) : row.input;
     row.logp = reference::LogSoftmax(logits);
-    row.mean_back = back(Exp(row.logp));
+    row.mean_back = back(reference::Exp(row.logp));
     if (other == nullptr) continue;
-    row.other_input = InputOf(loss, *other, kind, dtype);
-    const Vector& other_logits = loss.has_head() ? other->Logits(kind) : row.other_input;
+    const LossCase::Matrix matrix =
+        loss.other == LossCase::Other::kProbs ? LossCase::Matrix::kProbs : loss.matrix;
+    row.other_input = InputOf(matrix, *other, kind, dtype);
+    const Vector& other_logits =
+        matrix == LossCase::Matrix::kNone ? other->Logits(kind) : row.other_input;
     row.other_logp = reference::LogSoftmax(other_logits);
+    if (loss.other == LossCase::Other::kTopK) {
+      for (const int64_t id : reference::TopIds(other_logits)) {
+        row.top_ids.push_back(id);
+        row.top_logp.push_back(row.other_logp[id]);
+      }
+    }
     if (loss.comparison == nullptr) continue;
     row.compared = loss.comparison(logits, other_logits);
     row.slope_back = back(row.compared.slope);

@@ -19,6 +19,8 @@ class RowTable {
     Vector other_input;  // the same, of the other model
     Vector logp;         // [V]
     Vector other_logp;
+    Vector top_ids;  // the other model's, if the loss takes them
+    Vector top_logp;
     Compared compared;
     // Carried back to the input: the probabilities, and the comparison's slope.
     Vector mean_back;

@@ -7,6 +7,7 @@ namespace {
 
 using In = const Given&;
 using Matrix = LossCase::Matrix;
+using Other = LossCase::Other;
 using Rows = LossCase::Rows;
 namespace want = reference;
 
@@ -49,8 +50,15 @@ Request Ce(In in) { return calls::CrossEntropy({}, in.model.hidden, in.labels); 
 Request KlDiv(In in) { return calls::KlDiv(KlOfLogs(), in.model.hidden, in.other.hidden); }
 Request Jsd(In in) { return calls::Jsd({}, in.model.hidden, in.other.hidden, in.labels); }
 Request Tvd(In in) { return calls::Tvd({}, in.model.hidden, in.other.hidden, in.labels); }
+Request CeTvd(In in) { return calls::CeTvd({}, in.model.hidden, in.other.hidden, in.labels); }
+Request LinearKl(In in) { return calls::LinearKlDiv({}, in.model, in.other.hidden, in.labels); }
+Request TopK(In in) { return calls::TopKDistillation({}, in.model, in.top, in.labels); }
+Request Centering(In in) {
+  return calls::ScoreCentering(
+      {}, in.model, {in.ids, in.mask, in.advantages, in.old_logp, in.top.ids, in.top.logp});
+}
 
-constexpr std::array<LossCase, 16> kLosses = {{
+constexpr std::array<LossCase, 20> kLosses = {{
     {"logprobs", Rows::kSequences, Matrix::kNone, false, Logprobs, want::Logprobs},
     {"grpo", Rows::kSequences, Matrix::kNone, false, Grpo, want::Grpo},
     {"dpo", Rows::kPairs, Matrix::kNone, true, Dpo, want::Dpo},
@@ -68,6 +76,13 @@ constexpr std::array<LossCase, 16> kLosses = {{
     {"kl_div", Rows::kUnmasked, Matrix::kLogProbs, true, KlDiv, want::Soft, want::Kl},
     {"jsd", Rows::kFlat, Matrix::kLogProbs, true, Jsd, want::Soft, want::Jsd},
     {"tvd", Rows::kFlat, Matrix::kProbs, true, Tvd, want::Soft, want::Tvd},
+    {"linear_kl_div", Rows::kFlat, Matrix::kNone, true, LinearKl, want::Soft, want::KlFromProbs,
+     Other::kProbs},
+    {"ce_tvd", Rows::kFlat, Matrix::kLogits, true, CeTvd, want::CeTvd, want::TvdOfLogits},
+    {"top_k_distillation", Rows::kFlat, Matrix::kNone, true, TopK, want::Soft, want::JsdOfTopK,
+     Other::kTopK},
+    {"score_centering", Rows::kSequences, Matrix::kNone, true, Centering, want::ScoreCentering,
+     want::ExpectedLogp, Other::kTopK},
 }};
 
 }  // namespace

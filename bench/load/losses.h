@@ -17,12 +17,15 @@ struct Given {
   Tensor chosen;      // [B]
   Tensor old_logp;
   Tensor reference_logp;
+  calls::TeacherTopK top;  // of the other model, if the loss takes them
 };
 
 struct LossCase {
   // What a loss without a head is given in place of hidden states.
   enum class Matrix { kNone, kLogits, kLogProbs, kProbs };
   enum class Rows { kFlat, kSequences, kPairs, kUnmasked };
+  // What a loss with a head is given of the other model.
+  enum class Other { kModel, kProbs, kTopK };
 
   const char* name;
   Rows rows;
@@ -31,6 +34,7 @@ struct LossCase {
   Request (*request)(const Given&);
   Formula formula;
   Comparison comparison = nullptr;
+  Other other = Other::kModel;
 
   bool has_head() const { return matrix == Matrix::kNone; }
 };

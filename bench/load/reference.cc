@@ -87,7 +87,28 @@ Answer OfSequences(const Tokens& tokens, bool paired, bool with_nll, Term term) 
 
 using Side = const Sequence&;
 
+// Turns a slope with respect to `log_q` into one with respect to its logits.
+Compared ThroughSoftmax(Compared compared, const Vector& log_q) {
+  const double total = std::accumulate(compared.slope.begin(), compared.slope.end(), 0.0);
+  for (size_t i = 0; i < log_q.size(); ++i) compared.slope[i] -= total * std::exp(log_q[i]);
+  return compared;
+}
+
+// The log-probabilities of `ids`, and last that of all other tokens.
+Vector Buckets(const Vector& logp, const std::vector<int64_t>& ids) {
+  Vector buckets;
+  double rest = 1;
+  for (const int64_t id : ids) rest -= std::exp(buckets.emplace_back(logp[id]));
+  buckets.push_back(std::log(rest));
+  return buckets;
+}
+
 }  // namespace
+
+Vector Exp(Vector values) {
+  for (double& value : values) value = std::exp(value);
+  return values;
+}
 
 Vector LogSoftmax(Vector logits) {
   const double top = std::ranges::max(logits);
@@ -98,12 +119,45 @@ Vector LogSoftmax(Vector logits) {
   return logits;
 }
 
+std::vector<int64_t> TopIds(const Vector& logits) {
+  std::vector<int64_t> ids(logits.size());
+  std::iota(ids.begin(), ids.end(), 0);
+  const int64_t count = std::min<int64_t>(8, std::ssize(ids) / 2);
+  std::ranges::partial_sort(ids, ids.begin() + count, {}, [&](int64_t id) { return -logits[id]; });
+  ids.resize(count);
+  return ids;
+}
+
 Answer Logprobs(const Tokens& tokens) {
   return PerToken(tokens, "logp", &Token::logp, &Answer::of_logp);
 }
 
 Answer Divergence(const Tokens& tokens) {
   return PerToken(tokens, "divergence", &Token::value, &Answer::of_value);
+}
+
+Answer CeTvd(const Tokens& tokens) {
+  Answer answer = PerToken(tokens, "ce", &Token::logp, &Answer::of_logp);
+  for (Vector* negated : {&answer.outputs["ce"], &answer.of_logp}) {
+    for (double& value : *negated) value = -value;
+  }
+  Answer tvd = PerToken(tokens, "tvd", &Token::value, &Answer::of_value);
+  answer.outputs.merge(tvd.outputs);
+  answer.of_value = tvd.of_value;
+  return answer;
+}
+
+Answer ScoreCentering(const Tokens& tokens) {
+  Answer answer = Blank(tokens);
+  double loss = 0;
+  for (size_t i = 0; i < tokens.live.size(); ++i) {
+    const Token& token = tokens.live[i];
+    answer.of_value[i] = token.advantage / tokens.live.size();
+    answer.of_logp[i] = -answer.of_value[i];
+    loss += answer.of_value[i] * (token.value - token.logp);
+  }
+  answer.outputs["loss"] = {loss};
+  return answer;
 }
 
 Answer Grpo(const Tokens& tokens) {
@@ -188,10 +242,42 @@ Compared Jsd(const Vector& log_q, const Vector& log_p) {
 
 Compared JsdOfLogits(const Vector& student, const Vector& teacher) {
   const Vector log_q = LogSoftmax(student);
-  Compared jsd = Jsd(log_q, LogSoftmax(teacher));
-  const double total = std::accumulate(jsd.slope.begin(), jsd.slope.end(), 0.0);
-  for (size_t i = 0; i < log_q.size(); ++i) jsd.slope[i] -= total * std::exp(log_q[i]);
-  return jsd;
+  return ThroughSoftmax(Jsd(log_q, LogSoftmax(teacher)), log_q);
+}
+
+Compared JsdOfTopK(const Vector& student, const Vector& teacher) {
+  const std::vector<int64_t> ids = TopIds(teacher);
+  const Vector log_q = LogSoftmax(student);
+  const Vector buckets = Buckets(log_q, ids);
+  const Compared by_bucket = Jsd(buckets, Buckets(LogSoftmax(teacher), ids));
+  Compared jsd{by_bucket.value, {}};
+  for (const double each : log_q) {
+    jsd.slope.push_back(by_bucket.slope.back() * std::exp(each - buckets.back()));
+  }
+  for (size_t k = 0; k < ids.size(); ++k) jsd.slope[ids[k]] = by_bucket.slope[k];
+  return ThroughSoftmax(jsd, log_q);
+}
+
+Compared KlFromProbs(const Vector& student, const Vector& probs) {
+  const Vector log_q = LogSoftmax(student);
+  Compared kl;
+  for (size_t i = 0; i < probs.size(); ++i) {
+    kl.value += probs[i] * (std::log(std::max(probs[i], 1e-10)) - log_q[i]);
+    kl.slope.push_back(-probs[i]);
+  }
+  return ThroughSoftmax(kl, log_q);
+}
+
+Compared ExpectedLogp(const Vector& policy, const Vector& sampler) {
+  const std::vector<int64_t> ids = TopIds(sampler);
+  const Vector logp = LogSoftmax(policy);
+  const Vector given = Buckets(LogSoftmax(sampler), ids);
+  const double log_rest_ratio = given.back() - Buckets(logp, ids).back();
+  Compared expected;
+  for (const double each : logp) expected.slope.push_back(std::exp(each + log_rest_ratio));
+  for (size_t k = 0; k < ids.size(); ++k) expected.slope[ids[k]] = std::exp(given[k]);
+  expected.value = Dot(expected.slope, logp);
+  return ThroughSoftmax(expected, logp);
 }
 
 Compared Cosine(const Vector& student, const Vector& teacher) {
@@ -212,6 +298,14 @@ Compared Tvd(const Vector& p, const Vector& q) {
     tvd.slope.push_back(p[i] == q[i] ? 0 : std::copysign(0.5, p[i] - q[i]));
   }
   return tvd;
+}
+
+Compared TvdOfLogits(const Vector& student, const Vector& teacher) {
+  const Vector log_q = LogSoftmax(student);
+  const Vector q = Exp(log_q);
+  Compared tvd = Tvd(q, Exp(LogSoftmax(teacher)));
+  for (size_t i = 0; i < q.size(); ++i) tvd.slope[i] *= q[i];
+  return ThroughSoftmax(tvd, log_q);
 }
 
 }  // namespace lossd::load::reference

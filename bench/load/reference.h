@@ -49,7 +49,10 @@ using Comparison = Compared (*)(const Vector& own, const Vector& other);
 
 namespace reference {
 
+Vector Exp(Vector values);
 Vector LogSoftmax(Vector logits);
+// The few likeliest ids, for the losses that are given a teacher's or a sampler's.
+std::vector<int64_t> TopIds(const Vector& logits);
 
 Answer Logprobs(const Tokens& tokens);
 Answer Grpo(const Tokens& tokens);
@@ -62,12 +65,20 @@ Answer Hard(const Tokens& tokens);   // the mean of -logp
 Answer Soft(const Tokens& tokens);   // the mean of the value
 Answer Blend(const Tokens& tokens);  // half of each
 Answer Divergence(const Tokens& tokens);
+Answer CeTvd(const Tokens& tokens);
+Answer ScoreCentering(const Tokens& tokens);
 
 Compared Kl(const Vector& log_q, const Vector& log_p);
 Compared Jsd(const Vector& log_q, const Vector& log_p);
 Compared JsdOfLogits(const Vector& student, const Vector& teacher);
 Compared Cosine(const Vector& student, const Vector& teacher);
 Compared Tvd(const Vector& p, const Vector& q);
+Compared TvdOfLogits(const Vector& student, const Vector& teacher);
+Compared KlFromProbs(const Vector& student, const Vector& probs);
+Compared JsdOfTopK(const Vector& student, const Vector& teacher);
+// Under the sampler's top ids, and a multiple of the policy elsewhere. That distribution is
+// constant.
+Compared ExpectedLogp(const Vector& policy, const Vector& sampler);
 
 }  // namespace reference
 }  // namespace lossd::load

@@ -9,6 +9,7 @@ import os
 os.environ["TRITON_INTERPRET"] = "1"
 
 import torch
+from liger_kernel.ops.fused_linear_score_centering import ISCorrection
 from triton.runtime import interpreter
 
 from draws import Sizes, draw
@@ -41,5 +42,7 @@ for name, seeds in (
 ):
     for seed in range(seeds):
         case = as_liger_takes_it(draw(name, seed, Sizes(2, 3, 16, 61)))
+        if case.options.get("correction") is not None:  # lossd takes Liger-Kernel's class too.
+            case = case.changed(correction=ISCorrection(*case.options["correction"]))
         theirs = losses_of_liger()[name](**case.options)
         assert_agree(case.run(), case.run(lambda inputs, theirs=theirs: theirs(**inputs)))

@@ -51,20 +51,18 @@ def test_waiting_ends_soon_wherever_the_waiting_clients_hold_the_room(tmp_path):
         put(wire, 12_000)
         return lambda: put(wire, 12_001)
 
-    (tmp_path / "tokens").write_text("pair\ncached\nnamed\nshare\nweights\nidle")
+    (tmp_path / "tokens").write_text("pair\ncached\nnamed\nweights\nidle")
     flags = ("--max-tenant-size=150K", "--token-file", tmp_path / "tokens")
     with Server(*flags) as server, ThreadPoolExecutor(8) as pool, contextlib.ExitStack() as stack:
         pins = []
-        first, second, cached, named, share, idle, patient = map(
-            holding, ("pair", "pair", "cached", "named", "share", "idle", "idle")
+        first, second, cached, named, idle, patient = map(
+            holding, ("pair", "pair", "cached", "named", "idle", "idle")
         )
-        region = {"lease": share.lease, "kind": "SHM", "bytes": 100_000}
         stuck = [
             lambda: first.stream("Forward", {"call": LARGE}),
             lambda: second.stream("Forward", {"call": LARGE}),
             lambda: put(cached, 13_000),
             lambda: put(named, 13_000, name="head"),
-            lambda: next(share.call("Share", iter([region]))),
             two_weights(),
         ]
         waiting = pool.submit(insist, lambda: patient.stream("Forward", {"call": LARGE}))

@@ -12,8 +12,9 @@ import torch.distributed as dist
 
 import lossd
 import lossd.torch
-from cases import flatten
+from cases import WITHOUT_HEAD, flatten
 from draws import NAMES, Sizes, draw, plain_grpo, plain_logprobs
+from shards import PREFERENCES
 
 PAIRED = "lin_weight _input target bias"
 DISTIL = (
@@ -111,6 +112,10 @@ def plain(name, **changes):
 def test_everything_can_be_passed_by_position(name):
     kind, case = getattr(lossd.torch, name), draw(name, 1)
     options, inputs = (names.split() for names in SIGNATURES[name])
+    if name in (GRPO, *PREFERENCES):
+        options, inputs = [*options, "sequence_group"], [*inputs, "cu_seqlens"]
+    if name not in WITHOUT_HEAD:
+        options.append("vocab_group")
     defaults = {key: each.default for key, each in inspect.signature(kind).parameters.items()}
     assert list(defaults) == options
     assert list(inspect.signature(kind.forward).parameters)[1:] == inputs

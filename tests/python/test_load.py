@@ -55,7 +55,7 @@ def test_every_loss_and_type_agrees_with_the_reference(shared_server, device, he
         ragged=0.6,
         duration=0.001,
     )
-    assert len(result["runs"]) == 3 * 16
+    assert len(result["runs"]) == 3 * 20
     assert all(run["checked"] > 0 for run in result["runs"])
     assert (result["errors"], result["wrong"]) == (0, 0)
 

@@ -23,6 +23,7 @@ from test_properties import SOFTMAX, seeded
 from test_real_model import RECORDED
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(padded with zeros|num_items_in_batch. unread)")
+SAMPLED = [name for name in SOFTMAX if not draw(name).scores_sets]
 EVERYTHING = 2.0**-60  # a threshold that leaves nothing to chance
 
 
@@ -65,7 +66,7 @@ def same(first, second):
 
 def servable(case):
     smooths = "Entropy" in case.name and case.options.get("label_smoothing")
-    return case.name in SOFTMAX and not smooths
+    return case.name in SAMPLED and not smooths
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
@@ -77,7 +78,7 @@ def test_conformance_when_every_entry_is_kept(dtype, device, route):
             compare(run, outputs, gradients, dtype)
 
 
-@pytest.mark.parametrize(("name", "seed"), seeded(SOFTMAX))
+@pytest.mark.parametrize(("name", "seed"), seeded(SAMPLED))
 def test_random_options_match_float64_when_every_entry_is_kept(name, seed, device):
     case = draw(name, seed).to(device, list(DTYPES.values())[seed % 3])
     case = case if servable(case) else case.changed(label_smoothing=0.0)
@@ -85,7 +86,7 @@ def test_random_options_match_float64_when_every_entry_is_kept(name, seed, devic
         case.check()
 
 
-@pytest.mark.parametrize(("name", "seed"), [(name, seed) for name in SOFTMAX for seed in range(2)])
+@pytest.mark.parametrize(("name", "seed"), [(name, seed) for name in SAMPLED for seed in range(2)])
 def test_the_fused_kernels_over_ragged_tiles(name, seed, hopper):
     case = draw(name, seed, Sizes(50, 13, 136 + 520 * seed, 1025 + 101 * seed))
     case = (case if servable(case) else case.changed(label_smoothing=0.0)).to(

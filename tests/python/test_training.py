@@ -130,7 +130,7 @@ def test_every_loss_under_torch_compile(name):
     torch.testing.assert_close(vars(got), vars(want), rtol=0, atol=0, equal_nan=True)
 
 
-def test_compiled_layers_stay_compiled_and_lossd_adds_no_graph():
+def test_the_layers_and_the_loss_are_one_graph_that_is_compiled_once():
     graphs = []
 
     def backend(graph, inputs):
@@ -143,9 +143,9 @@ def test_compiled_layers_stay_compiled_and_lossd_adds_no_graph():
     for seed in range(3):
         inputs, _, ids = problem(seed=seed)
         train(inputs.detach(), ids)
-    assert len(graphs) == 2
-    assert "tanh" in graphs[0]
-    assert "mul" in graphs[1]
+    forward, backward = graphs
+    assert {"tanh", "forward", "mul"} <= set(forward)
+    assert "backward" in backward
 
 
 def test_training_goes_on_beside_forked_loader_workers(device, route):

@@ -442,9 +442,10 @@ def test_unusable_trainers_and_heads_are_refused_and_left_alone(make):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
-@pytest.mark.parametrize("kind", ["SFT", "GRPO"])
-def test_trainable_tokens_need_no_gradient_of_the_weight(kind, make, saved, monkeypatch):
-    config = peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[*range(2, 300, 7)])
+@pytest.mark.parametrize(("kind", "tied"), [("SFT", True), ("GRPO", False)])
+def test_trainable_tokens_need_no_gradient_of_the_weight(kind, tied, make, saved, monkeypatch):
+    tokens = {"embed_tokens" if tied else "lm_head": [*range(2, 300, 7)]}
+    config = peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=tokens)
     real, trained = trl_hooks.logprobs, []
 
     def watched(hidden, weight, *args, **kwargs):
@@ -452,7 +453,18 @@ def test_trainable_tokens_need_no_gradient_of_the_weight(kind, make, saved, monk
             trained.append(weight.weight.requires_grad)
         return real(hidden, weight, *args, **kwargs)
 
+    def weight(wrapper, *args):
+        layer = wrapper.token_adapter
+        return layer.get_merged_weights([] if layer.disable_adapters else layer.active_adapters)
+
     monkeypatch.setattr(trl_hooks, "logprobs", watched)
-    model = saved(tie_word_embeddings=True)
+    # What TRL's own head needs: a bias, and a reference without the trained tokens.
+    monkeypatch.setattr(peft.utils.other.TrainableTokensWrapper, "bias", None, raising=False)
+    monkeypatch.setattr(peft.utils.other.TrainableTokensWrapper, "_getattr_wrapped", weight)
+    model = saved(tie_word_embeddings=tied)
     assert_trains_as_on_full_logits(lambda: make(kind, model, peft_config=config), monkeypatch)
     assert set(trained) == {False}
+    monkeypatch.undo()
+    trainer = lossd.trl.attach(make(kind, model, peft_config=config, max_steps=1))
+    assert trainer.train().global_step == 1
+    lossd.trl.detach(trainer)

@@ -100,6 +100,20 @@ def test_a_patched_model_keeps_its_bias_scale_and_softcap(kind, fuse):
         tiny.assert_same_gradients(tiny.gradients(fused), want_gradients, 1e-4)
 
 
+def test_lora_on_the_head_is_applied_and_trained(fuse):
+    config = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
+    model, ids = peft.get_peft_model(fuse(tiny.model()), config), tiny.batch()["input_ids"]
+    inner = model.get_base_model()
+    want, _ = tiny.logp_and_entropy(inner.lm_head(inner.model(ids)[0]), ids.roll(-1, -1))
+    want.sum().backward()
+    want_gradients = tiny.gradients(model)
+    model.zero_grad()
+    got = model(input_ids=ids, return_dict=True).log_probs
+    torch.testing.assert_close(got, want, rtol=0, atol=1e-4)
+    got.sum().backward()
+    tiny.assert_same_gradients(tiny.gradients(model), want_gradients, 1e-4)
+
+
 def test_a_vocabulary_that_grows_after_the_patch_counts_in_full(fuse):
     model, ids = tiny.model(), tiny.batch()["input_ids"]
     fuse(model).resize_token_embeddings(2 * tiny.V, mean_resizing=False)
@@ -119,7 +133,9 @@ def test_heads_that_the_hook_would_get_wrong_are_refused(fuse):
         fuse(with_loss(lambda z, y: flat(z.clamp(max=5), y)))
     with pytest.raises(lossd.InvalidArgumentError, match="use_fused_kernels=False"):
         fuse(tiny.model("roberta", is_decoder=True))
-    model = peft.get_peft_model(fuse(tiny.model()), peft.LoraConfig(target_modules=["lm_head"]))
+    model = peft.get_peft_model(
+        fuse(tiny.model()), peft.LoraConfig(target_modules=["lm_head"], use_dora=True)
+    )
     with pytest.raises(lossd.InvalidArgumentError, match="modules_to_save"):
         model(input_ids=tiny.batch()["input_ids"], return_dict=True)
 

@@ -62,8 +62,12 @@ void Menu::Add(const load::Workload& workload, Wanted wanted) {
     tables.emplace_back(loss, model, loss.has_other ? frozen.models.data() : nullptr,
                         workload.dtype);
   }
-  Dish dish{fmt::format("{} of {} tokens on {}", loss.name, workload.tokens, trained.name), loss,
-            wanted, trained, frozen};
+  Dish dish{fmt::format("{} of {} tokens on {}", loss.name, workload.tokens, trained.name),
+            loss,
+            wanted,
+            workload.tokens * workload.hidden * workload.vocab < 200'000,
+            trained,
+            frozen};
   const load::Settings settings{.sequences = 4, .ragged = 0.3, .gradients = wanted};
   for (const auto& accepted : {std::vector{tables[0]}, std::vector{tables[1]}, tables}) {
     dish.batches.emplace_back(workload, settings, accepted, seed_ + dishes_.size(), *backend_);

@@ -20,6 +20,7 @@ struct Dish {
   std::string label;
   const load::LossCase& loss;
   load::Wanted wanted;
+  bool small;  // enough for any plan, on either of the server's workers
   const Weights& trained;
   const Weights& frozen;
   std::vector<load::Batch> batches;  // right for version 0 alone, for 1 alone, and for kEither

@@ -9,8 +9,10 @@
 #include <future>
 #include <thread>
 
+#include "engine/losses/roles.h"
 #include "kernels/arrays.h"
 #include "lossd/gradient_sum.h"
+#include "tests/soak/forms.h"
 
 namespace lossd::soak {
 namespace {
@@ -164,10 +166,11 @@ void Trainer::ChooseAWay() {
   if (has_head && !trains_head && Chance(0.3)) return ShareAHead();
   if (differentiates && Chance(0.1)) return Overlap();
   if (has_head && differentiates && Chance(0.02)) return Poison();
+  if (has_head && dish_->small && Chance(0.2)) return Rewrite();
 
   Request request = Plain(version_);
-  if (has_head && differentiates && Chance(0.1)) {
-    request.execution.set_plan(v1::Execution::RECOMPUTE);
+  if (has_head && differentiates && Chance(0.3)) {
+    ForceAPlan(request);
   } else if (has_head && differentiates && Chance(0.1)) {
     request.execution.set_plan(v1::Execution::SAMPLED);
     request.sampling.emplace().set_threshold(0x1p-60);  // keeps every entry, so it can be judged
@@ -176,6 +179,45 @@ void Trainer::ChooseAWay() {
   if (differentiates && Chance(0.03)) return Say("fault dropped graph");
   Check("plain", version_, request, result);
   if (differentiates && Chance(0.05)) Check("twice", version_, request, result);
+}
+
+void Trainer::ForceAPlan(Request& request) {
+  using v1::Execution;
+  std::vector plans = {Execution::RECOMPUTE};
+  if (dish_->small) {
+    plans.insert(plans.end(), {Execution::KEEP, Execution::KEEP_PART});
+    if (dish_->batches[version_].upstream().contains("loss"))
+      plans.push_back(Execution::ROW_CHUNKS);
+    if (dish_->wanted == load::Wanted::kHidden && dish_->loss.comparison == nullptr) {
+      plans.push_back(Execution::FROZEN_HEAD);
+    }
+    request.execution.set_max_rows(7);
+    request.execution.set_max_columns(64);
+  }
+  request.execution.set_plan(plans[random_() % plans.size()]);
+}
+
+// The same request with inputs that leave its answer as it is.
+void Trainer::Rewrite() {
+  Request request = Plain(version_);
+  const bool has_sequences = !RolesOf(request.loss).sequences.by_token.empty();
+  if (request.loss.has_logprobs() && Chance(0.5)) AddUnusedSets(request, *backend_);
+  if ((request.loss.has_logprobs() || request.loss.has_grpo()) && Chance(0.5)) {
+    AddFullSupports(request, *backend_);
+    if (!request.gradients.empty() && Chance(0.5))
+      request.execution.set_plan(v1::Execution::SPARSE);
+  }
+  if (has_sequences && Chance(0.5)) Pack(request);
+  if (Chance(0.5)) SplitOffAdapter(request, *backend_);
+  SequenceGroup alone(*client_, 0, [](const std::string& own) { return std::vector{own}; });
+  Executor& executor = has_sequences && Chance(0.5) ? static_cast<Executor&>(alone) : *client_;
+
+  const Result result = executor.Forward(request, context_);
+  const TensorMap& upstream = dish_->batches[version_].upstream();
+  TensorMap gradients;
+  if (result.step) gradients = result.step->Backward(request.inputs, upstream, context_).tensors;
+  JoinAdapter(request, gradients, *backend_);
+  Judge("rewritten", version_, result.outputs, gradients);
 }
 
 // Two open steps, on two versions of the weight.

@@ -38,6 +38,9 @@ class Trainer {
   void Judge(const char* way, int version, const TensorMap& outputs, const TensorMap& gradients);
 
   void ChooseAWay();
+  // Any plan that suits the request.
+  void ForceAPlan(Request& request);
+  void Rewrite();
   void Overlap();
   void Sum(bool threaded);
   void Poison();

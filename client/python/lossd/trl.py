@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from lossd._trainers import accumulation, trl_gkd, trl_heads, trl_hooks, trl_metrics, usage
-from lossd._trainers.head import handed_over, unwrap
+from lossd._trainers.head import handed_over, linear_of, showing_base, unwrap
 from lossd._trainers.patching import replaced, set_to
 from lossd.client import Head
 from lossd.errors import InvalidArgumentError
@@ -74,9 +74,10 @@ def _install(trainer: Any, kind: str) -> contextlib.ExitStack:
     """Closing the result undoes it."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(trl_gkd.installed(trainer) if kind in _GKD else _HOOKS[kind].installed())
-        for model in trl_heads.models_of(trainer):
-            handed_over(model)  # refuses a head that lossd cannot reproduce
         policy = unwrap(trainer.model)
+        for model in trl_heads.models_of(trainer):
+            # These refuse a head that lossd cannot reproduce.
+            handed_over(model) if model is policy else linear_of(model)
         for name in _SCORING:
             if hasattr(trainer, name):
                 undo.enter_context(replaced(trainer, name, _scoring(trainer, name, policy)))
@@ -121,8 +122,8 @@ def _scoring(trainer: object, name: str, policy: Any) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def scoring(*args: Any, **kwargs: Any) -> Any:
-        handed_over(policy)  # an adapter may have been added since
         with (
+            showing_base(policy),  # also refuses an adapter that has been added since
             set_to(trl_hooks.policy, policy),
             set_to(tracing.may_borrow, borrows),
             trl_heads.in_use(trainer),

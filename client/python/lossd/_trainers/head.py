@@ -112,11 +112,27 @@ def parts_of(model: Any) -> Parts:
 
 
 def handed_over(model: Any) -> Parts:
-    """The head, for a trainer that reads only its `.weight`. That includes trainable tokens."""
+    """The head of a model whose trainer reads only `.weight` and `.bias`.
+
+    It may have trainable tokens, unless it is sharded.
+    """
     parts = parts_of(model)
-    if parts.layer is not None and not adapters.wraps_tokens(parts.outer):
+    if parts.layer is not None and (not adapters.wraps_tokens(parts.outer) or is_sharded(model)):
         linear_of(model)  # refuses it
     return parts
+
+
+@contextlib.contextmanager
+def showing_base(model: Any) -> Iterator[None]:
+    """Has a head with trainable tokens hand over its base's weight and bias, for lossd to adapt.
+
+    PEFT would give a merged copy of the weight, which needs the whole gradient, and no bias.
+    """
+    outer, linear, tokens = handed_over(model)
+    with contextlib.ExitStack() as stack:
+        for name in ("weight", "bias") if tokens is not None else ():
+            stack.enter_context(replaced(outer, name, getattr(linear, name)))
+        yield
 
 
 def reference_linear_of(model: Any) -> nn.Linear:
@@ -237,9 +253,10 @@ def fsdp2_unit_of(model: Any) -> nn.Module | None:
 
 
 def is_sharded(model: nn.Module) -> bool:
-    """Whether FSDP manages any part of the model."""
+    """Whether FSDP or ZeRO-3 manages any part of the model."""
     return any(map(is_fsdp2_unit, model.modules())) or any(
-        is_dtensor(each) or hasattr(each, "_fsdp_flattened") for each in model.parameters()
+        is_dtensor(each) or hasattr(each, "_fsdp_flattened") or zero3.manages(each)
+        for each in model.parameters()
     )
 
 

@@ -89,8 +89,7 @@ class Hook:
         _, linear, tokens = head.handed_over(model)
         head.average_gradient(args[1], head.stored(linear, "weight"))
         head.average_gradient(args[2], head.stored(linear, "bias"))
-        if tokens is not None and args[1].requires_grad and not head.is_dtensor(linear.weight):
-            # TRL passes a merged copy of the weight, which would need the whole gradient.
+        if tokens is not None and args[1] is linear.weight:  # see `head.showing_base`
             whole = Transform(len(args[1]))
             adapted = adapters.operands(tokens, args[0], linear.weight, linear.bias, whole)
             args = *adapted[:3], *args[3:]

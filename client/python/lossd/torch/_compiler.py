@@ -18,7 +18,7 @@ def uncompiled(function: FunctionT) -> FunctionT:
     def call(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             return function(*args, **kwargs)
-        from lossd.torch._operators import outside_graph
+        from lossd.torch._graph_break import outside_graph
 
         return outside_graph(function, *args, **kwargs)
 

@@ -14,7 +14,7 @@ import json
 import math
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -56,11 +56,6 @@ torch.library.define(
     "(Tensor[] saved, Tensor?[] upstream, Tensor ticket, str spec) -> Tensor[]",
     tags=_TAGS,
 )
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def outside_graph(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
 
 
 def run(
