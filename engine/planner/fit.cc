@@ -67,6 +67,22 @@ std::optional<Tiling> FitKept(const Problem& p, int64_t rows, int64_t room, bool
   return tiling;
 }
 
+// Where the usual early rows do not fit beside the blocks of the hidden gradient, fewer still hide
+// most of the host's work. They take two thirds of the blocks' room.
+void ShrinkBlocksForEarlyRows(const Problem& p, int64_t most, int64_t workspace, Tiling& tiling) {
+  const int64_t wave = WaveRows(p);
+  const int64_t room = (workspace - tiling.held_bytes) / SumsPerRow(p);
+  const int64_t waves = std::min(most, room * 2 / 3) / wave;
+  if (waves < 4) return;
+  tiling.early_rows = waves * wave;
+  tiling.early_split = waves * 3 / 8 * wave;
+  tiling.gemm_rows = std::min(tiling.gemm_rows, (room - tiling.early_rows) / wave * wave);
+  tiling.streamed_rows = std::min(tiling.streamed_rows, tiling.gemm_rows);
+  tiling.held_bytes += tiling.early_rows * SumsPerRow(p);
+  tiling.working_bytes =
+      std::max(tiling.working_bytes, tiling.held_bytes + tiling.gemm_rows * SumsPerRow(p));
+}
+
 void AddEarlyRows(const Problem& p, int64_t workspace, const Execution& limits, Tiling& tiling) {
   if (!p.hidden_gradient) return;
   const int64_t each = FormulaRows(p, limits);
@@ -84,6 +100,7 @@ void AddEarlyRows(const Problem& p, int64_t workspace, const Execution& limits, 
     tiling.working_bytes += rows * SumsPerRow(p);
     return;
   }
+  ShrinkBlocksForEarlyRows(p, std::min(2 * each, p.rows), workspace, tiling);
 }
 
 }  // namespace

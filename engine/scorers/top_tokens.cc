@@ -75,7 +75,8 @@ class TopFinder {
 
  private:
   void TakeSample() {
-    const int64_t size = model_.weight.rows / kSampleStep;
+    // In whole packs, or cuBLAS takes a kernel that is four times slower.
+    const int64_t size = model_.weight.rows / kSampleStep / kPack * kPack;
     const auto sample_of = [size](const Matrix& rows) {
       return Matrix{rows.data, rows.dtype, size, rows.cols, rows.stride * kSampleStep};
     };

@@ -28,8 +28,7 @@ class PoolBlock : public Block {
  public:
   PoolBlock(const Gpu& gpu, cudaStream_t stream, int64_t bytes) : gpu_(gpu), stream_(stream) {
     const std::string what = "allocating " + std::to_string(bytes) + " bytes";
-    Check(cudaMallocFromPoolAsync(&data_, std::max<int64_t>(bytes, 1), gpu.pool, stream),
-          what.c_str());
+    Check(cudaMallocFromPoolAsync(&data_, bytes, gpu.pool, stream), what.c_str());
   }
   ~PoolBlock() override {
     const CurrentGpu current(gpu_);
@@ -101,6 +100,8 @@ DeviceInfo CudaBackend::info() const {
 }
 
 Buffer CudaBackend::Allocate(int64_t bytes) {
+  // A Matrix without an address counts as absent, and PyTorch gives an empty tensor none.
+  bytes = std::max<int64_t>(bytes, 1);
   if (Buffer given = allocator_ != nullptr ? allocator_->Allocate(bytes) : nullptr) return given;
   return std::make_shared<PoolBlock>(gpu_, stream_, bytes);
 }

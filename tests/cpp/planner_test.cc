@@ -47,6 +47,21 @@ TEST(PlannerTest, AFrozenHeadWithATrainedAdapterGoesInChunksOfWholeWaves) {
   }
 }
 
+TEST(PlannerTest, AShardOfTheVocabularyHasEarlyRowsInTheDefaultWorkspace) {
+  Problem shard = Training(16'384);
+  shard.vocab /= 8;
+  shard.weight_gradient_bytes /= 8;
+  shard.gradient_bytes = shard.hidden_gradient_bytes + shard.weight_gradient_bytes;
+  shard.sharded = true;
+  const int64_t workspace = DefaultWorkspace(shard.gradient_bytes, 0, false, {});
+  const Tiling tiling = PlanStep(shard, workspace, {});
+  EXPECT_EQ(tiling.plan, Execution::KEEP);
+  EXPECT_EQ(tiling.early_rows, 8192);
+  EXPECT_EQ(tiling.early_split, 3072);
+  EXPECT_EQ(tiling.gemm_rows, 4096);
+  EXPECT_LE(tiling.working_bytes, workspace);
+}
+
 TEST(PlannerTest, TakesThreeProductsWheneverTheyFit) {
   EXPECT_EQ(PlanStep(Training(16'384), 5120 * kMiB, {}).plan, Execution::KEEP);
   EXPECT_EQ(PlanStep(Training(163'840), 5120 * kMiB, {}).plan, Execution::ROW_CHUNKS);

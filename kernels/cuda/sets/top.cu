@@ -11,10 +11,10 @@
 namespace lossd::cuda {
 namespace {
 
-constexpr int kThreads = 256;
 constexpr int kInFlight = 4;
 
 // A bitonic sort, largest first, of the first `count` keys. Zeros fill them up to `least` or more.
+template <int kThreads>
 __device__ void SortKeys(uint64_t* keys, int count, int least) {
   int size = 2;
   while (size < max(count, least)) size *= 2;
@@ -37,6 +37,7 @@ __device__ void SortKeys(uint64_t* keys, int count, int least) {
 }
 
 // `capacity` is a power of two, and at least k + kThreads.
+template <int kThreads>
 __global__ void __launch_bounds__(kThreads)
     SelectRows(const __grid_constant__ SelectTop select, int capacity) {
   extern __shared__ uint64_t keys[];
@@ -61,27 +62,35 @@ __global__ void __launch_bounds__(kThreads)
       if (key > least) keys[atomicAdd(&next, 1)] = key;
       count += __syncthreads_count(key > least);
       if (count + kThreads <= capacity) continue;
-      SortKeys(keys, count, select.k);
+      SortKeys<kThreads>(keys, count, select.k);
       least = keys[select.k - 1];
       count = select.k;
       if (threadIdx.x == 0) next = count;
       __syncthreads();
     }
   }
-  SortKeys(keys, count, select.k);
+  SortKeys<kThreads>(keys, count, select.k);
   Candidate* out = select.Out(row);
   for (int i = threadIdx.x; i < select.k; i += kThreads) out[i] = Candidate::Of(keys[i]);
+}
+
+template <int kThreads>
+void LaunchWith(CudaBackend& backend, const SelectTop& select) {
+  // Half as much again as k, so that each sort makes room for a good many keys.
+  const int capacity = std::bit_ceil(static_cast<unsigned>(select.k * 3 / 2 + kThreads));
+  SelectRows<kThreads>
+      <<<select.rows, kThreads, capacity * sizeof(uint64_t), backend.stream()>>>(select, capacity);
+  Check(cudaGetLastError(), "launching a selection of the largest logits");
 }
 
 }  // namespace
 
 void Launch(CudaBackend& backend, const SelectTop& select) {
   if (select.rows == 0) return;
-  // Half as much again as k, so that each sort makes room for a good many keys.
-  const int capacity = std::bit_ceil(static_cast<unsigned>(select.k * 3 / 2 + kThreads));
-  SelectRows<<<select.rows, kThreads, capacity * sizeof(uint64_t), backend.stream()>>>(select,
-                                                                                       capacity);
-  Check(cudaGetLastError(), "launching a selection of the largest logits");
+  // On a short row the sorts take most of the time, and a single warp's buffer is far smaller.
+  const int64_t longest = select.products ? select.products.cols : select.parts * select.length;
+  longest <= 8192 && select.k <= 128 ? LaunchWith<32>(backend, select)
+                                     : LaunchWith<256>(backend, select);
 }
 
 }  // namespace lossd::cuda
