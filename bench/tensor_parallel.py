@@ -71,7 +71,8 @@ def steps_of(x: Tensor, w: Tensor, ids: Tensor) -> dict[str, workloads.Step]:
 
 
 def tensor_parallel() -> list[Row]:
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    store = dist.HashStore()  # type: ignore[attr-defined]
+    dist.init_process_group("nccl", store=store, rank=0, world_size=1)
     torch.manual_seed(0)
     x, w, ids = workloads.model(TOKENS, WIDTH, workloads.VOCAB // RANKS)
     workload = workloads.logprobs_of(x, w, ids)

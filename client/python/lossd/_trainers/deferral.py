@@ -32,7 +32,7 @@ class Deferral:
         """Takes effect at once, and lasts until the end of a `with` block on the result."""
         outer, linear, _ = head.parts_of(self.model)
         # Accelerate wraps `forward` only to move tensors, which `head.with_weights` does too.
-        forward = linear._old_forward if hasattr(linear, "_hf_hook") else linear.forward
+        forward: Any = linear._old_forward if hasattr(linear, "_hf_hook") else linear.forward
         self._style = column_parallel.style_of(linear, forward)
         forward = self._style.forward if self._style else forward
         if getattr(forward, "__func__", None) is not torch.nn.Linear.forward:

@@ -37,6 +37,6 @@ def gathered(values: Iterable[Any]) -> contextlib.AbstractContextManager[object]
             "deepspeed: got a head that ZeRO-3 is still prefetching, want one that has arrived; "
             "set `stage3_prefetch_bucket_size` to 0"
         )
-    context: contextlib.AbstractContextManager[object]
-    context = sys.modules["deepspeed"].zero.GatheredParameters(absent)
+    zero = sys.modules["deepspeed"].zero
+    context: contextlib.AbstractContextManager[object] = zero.GatheredParameters(absent)
     return context

@@ -14,7 +14,6 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 def uncompiled(function: FunctionT) -> FunctionT:
     """`torch.compiler.disable`, without the seconds that it takes to import the compiler."""
 
-    @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             return function(*args, **kwargs)
@@ -24,4 +23,4 @@ def uncompiled(function: FunctionT) -> FunctionT:
 
     # Dynamo limits the compilations of each code object, which all these wrappers would share.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
-    return cast(FunctionT, call)
+    return cast(FunctionT, functools.wraps(function)(call))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +18,16 @@ from lossd.torch._step import InputNames
 
 POLICY = InputNames("_input", "lin_weight", "bias")
 REFERENCE = InputNames("ref_input", "ref_weight", "ref_bias")
+
+
+Result = TypeVar("Result", covariant=True)
+
+
+class Returning(Protocol[Result]):
+    """A loss module, by the type of its result."""
+
+    @property
+    def forward(self) -> Callable[..., Result]: ...
 
 
 def as_tensor(value: Tensor | float | None) -> Tensor | None:

@@ -91,12 +91,12 @@ def _constant(option: Any) -> Any:
     return guard_scalar(option) if isinstance(option, (int, float)) else option
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _encode(*fields: Any) -> str:
     return json.dumps(fields)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _outputs_of(spec: str) -> tuple[str, ...]:
     return tuple(_outlines[spec].outputs)
 

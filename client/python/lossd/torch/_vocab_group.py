@@ -33,7 +33,8 @@ class _HostLink:
     """
 
     def __init__(self, group: Any) -> None:
-        store = dist.PrefixStore("lossd", dist.distributed_c10d._get_process_group_store(group))
+        own = dist.distributed_c10d._get_process_group_store(group)
+        store = dist.PrefixStore("lossd", own)  # type: ignore[attr-defined]
         timeout = group._get_backend(group._device_types[0]).options._timeout
         self._gloo: Any = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
         self._received, self._sent = bytearray(), bytearray()

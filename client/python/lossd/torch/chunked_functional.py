@@ -6,13 +6,13 @@ Each has the name that it has there, less `liger_`. docs/losses.md has the formu
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
 
 from lossd.torch._compiler import uncompiled
-from lossd.torch._module import LossModule
+from lossd.torch._module import Result, Returning
 from lossd.torch._step import Weight
 from lossd.torch.distillation import FusedLinearCosineSimilarityLoss, FusedLinearJSDLoss
 from lossd.torch.grpo import FusedLinearGRPOLoss
@@ -27,11 +27,11 @@ from lossd.torch.preference import (
 LossAndMetrics = tuple[Tensor, tuple[Tensor, ...]]
 
 
-def _apply(kind: type[LossModule], arguments: Mapping[str, Any]) -> Any:
+def _apply(kind: Callable[..., Returning[Result]], arguments: Mapping[str, Any]) -> Result:
     """Splits a function's arguments into a module's options and the inputs of its call."""
     inputs = {"lin_weight" if name == "weight" else name: x for name, x in arguments.items()}
     options = {n: inputs.pop(n) for n in inspect.signature(kind).parameters if n in inputs}
-    return kind(**options)(**inputs)
+    return kind(**options).forward(**inputs)
 
 
 @uncompiled

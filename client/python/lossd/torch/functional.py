@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lossd.errors import LossdWarning
 from lossd.torch._compiler import uncompiled
-from lossd.torch._module import LossModule
+from lossd.torch._module import Result, Returning
 from lossd.torch._step import Weight
 from lossd.torch.cross_entropy import (
     CrossEntropyLoss,
@@ -27,10 +27,12 @@ from lossd.torch.divergences import JSD, KLDIVLoss, TVDLoss
 from lossd.torch.score_centering import FusedLinearScoreCenteringLoss, ISCorrection
 
 
-def _build(kind: type[LossModule], arguments: Mapping[str, Any]) -> LossModule:
-    """A module with those of a function's arguments that are its options."""
+def _build(
+    kind: Callable[..., Returning[Result]], arguments: Mapping[str, Any]
+) -> Callable[..., Result]:
+    """The `forward` of a module with those of a function's arguments that are its options."""
     names = inspect.signature(kind).parameters
-    return kind(**{name: value for name, value in arguments.items() if name in names})
+    return kind(**{name: value for name, value in arguments.items() if name in names}).forward
 
 
 def _warn_of_legacy_reduction(size_average: bool | None, reduce: bool | None) -> None:
