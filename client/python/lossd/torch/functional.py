@@ -144,7 +144,7 @@ def fused_linear_score_centering(
     module = FusedLinearScoreCenteringLoss(score_center, correction, temperature, eps)
     tokens = selected_token_ids, attention_mask, advantages
     sampler = sampler_token_logps, sampler_topk_ids, sampler_topk_logps
-    return module(_input, weight, *tokens, *sampler, bias, num_items_in_batch)
+    return module.forward(_input, weight, *tokens, *sampler, bias, num_items_in_batch)
 
 
 @uncompiled
@@ -156,7 +156,7 @@ def jsd(
     ignore_index: int = -100,
 ) -> Tensor:
     """`JSD` of the log-probabilities `input` from those of `target`."""
-    return JSD(beta, ignore_index)(input, target, shift_labels)
+    return JSD(beta, ignore_index).forward(input, target, shift_labels)
 
 
 @uncompiled
@@ -171,7 +171,7 @@ def kl_div(
 ) -> Tensor:
     """`KLDIVLoss`."""
     _warn_of_legacy_reduction(size_average, reduce)
-    return KLDIVLoss(eps, reduction=reduction, log_target=log_target)(input, target)
+    return KLDIVLoss(eps, reduction=reduction, log_target=log_target).forward(input, target)
 
 
 @uncompiled
@@ -183,4 +183,4 @@ def tvd(
     ignore_index: int = -100,
 ) -> Tensor:
     """`TVDLoss`, but with another default `reduction`."""
-    return TVDLoss(reduction, ignore_index)(input, target, shift_labels)
+    return TVDLoss(reduction, ignore_index).forward(input, target, shift_labels)
