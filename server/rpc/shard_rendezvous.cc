@@ -79,7 +79,7 @@ void ShardRendezvous::RunFormula(Group& group, const std::vector<std::string>& s
 }
 
 std::shared_ptr<const WholeLoss> ShardRendezvous::Meet(Tenant tenant, const v1::Shard& shard,
-                                                       std::string share,
+                                                       const std::string& share,
                                                        const std::function<bool()>& cancelled) {
   const Key key{tenant, shard.group()};
   const Clock::time_point deadline = EndOfTimeout(shard);
@@ -98,7 +98,7 @@ std::shared_ptr<const WholeLoss> ShardRendezvous::Meet(Tenant tenant, const v1::
       group->size = std::max(group->size, shard.size());  // That many may yet come to hear of it.
       group->seen.insert(shard.rank());
       FailGroup(key, *group, shard, error(Code::kInvalidArgument, "shard.size", text));
-    } else if (!group->shares.try_emplace(shard.rank(), std::move(share)).second) {
+    } else if (!group->shares.try_emplace(shard.rank(), share).second) {
       const auto text = fmt::format("got {} twice, want each rank once", shard.rank());
       FailGroup(key, *group, shard, error(Code::kInvalidArgument, "shard.rank", text));
     } else if (std::ssize(group->shares) == group->size) {

@@ -22,7 +22,8 @@ class ShardRendezvous {
  public:
   // Waits for the group's other ranks, on the call's own thread and so without holding the device.
   // All of them get the same result or an error.
-  std::shared_ptr<const WholeLoss> Meet(Tenant tenant, const v1::Shard& shard, std::string share,
+  std::shared_ptr<const WholeLoss> Meet(Tenant tenant, const v1::Shard& shard,
+                                        const std::string& share,
                                         const std::function<bool()>& cancelled);
 
   // For a call that has failed before it could Meet.

@@ -74,11 +74,11 @@ void ShardCall::Finish(OpenStep& open, EngineResult& result) {
   for (const auto& [name, tensor] : message_.inputs()) {
     if (tensor.has_head()) options.head_ids[name] = tensor.head();
   }
-  std::string share = MakeShare(open.request, result.outputs, call_.backend(), options);
+  const std::string share = MakeShare(open.request, result.outputs, call_.backend(), options);
   met_ = true;
   const v1::Shard& shard = message_.shard();
-  const std::shared_ptr<const WholeLoss> whole = call_.server.shards.Meet(
-      call_.tenant, shard, std::move(share), [&] { return call_.cancelled(); });
+  const std::shared_ptr<const WholeLoss> whole =
+      call_.server.shards.Meet(call_.tenant, shard, share, [&] { return call_.cancelled(); });
   call_.EndStage(&CallRecord::queue_seconds);
 
   result.outputs = whole->outputs();
