@@ -79,7 +79,9 @@ def rollouts(model, top_p, count=20, top_k=8):
         ids, tables = sampler.complete(prompt, 3 + index % 2)
         sets = supports(tables) if top_p < 1 else [[]] * len(ids)
         # Where the support is smaller, vLLM fills the top k with ids from outside it, at -inf.
-        top = tables.topk(top_k)
+        # TRL's loss then branches on (1 - sum p) / (1 - sum q), which would be a ratio of two
+        # rounding errors if these summed to 1.
+        top_logp, top_ids = (tables - 1e-3).topk(top_k)
 
         def after_prompt(values, fill=0, length=len(prompt)):  # noqa: B008
             values = np.asarray(values)
@@ -95,8 +97,8 @@ def rollouts(model, top_p, count=20, top_k=8):
             old_log_probs=after_prompt(tables.gather(1, ids[:, None])[:, 0]),
             sampling_mask=np.array([token for each in sets for token in each], np.int64),
             sampling_mask_counts=after_prompt([len(each) for each in sets]),
-            sampler_ids=after_prompt(top.indices, -1),
-            sampler_log_probs=after_prompt(top.values, -np.inf),
+            sampler_ids=after_prompt(top_ids, -1),
+            sampler_log_probs=after_prompt(top_logp, -np.inf),
             advantage=index % 3 - 0.8,
             model_version=0,
             group_id=index // 4,
