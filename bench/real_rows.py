@@ -1,4 +1,4 @@
-"""Entries per row and gradient error against the threshold, on a pretrained model's rows."""
+"""Entries per row and gradient error, sampled and in FP8, on a pretrained model's rows."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def ordinary_text(name: str, model: Any) -> tuple[Tensor, Tensor]:
 
 
 def report(hidden: Tensor, weight: Tensor, ids: Tensor) -> None:
-    """Values are bf16's, but arithmetic is wider, so each error has one cause."""
+    """Values are bf16's, but arithmetic is wider unless noted, so each error has one cause."""
     hidden, weight = (each.bfloat16().float().requires_grad_() for each in (hidden, weight))
     advantages = torch.randn_like(hidden[:, 0])
 
@@ -66,22 +66,30 @@ def report(hidden: Tensor, weight: Tensor, ids: Tensor) -> None:
     def error(got: tuple[Tensor, ...]) -> float:
         return max(float((a - b).norm() / b.norm()) for a, b in zip(got, exact, strict=True))
 
+    def describe(name: str, got: tuple[Tensor, ...]) -> None:
+        traded = lossd.torch.last_sampling()
+        assert traded is not None
+        print(
+            f"  {name}: {traded.entries_per_row:.0f} entries a row, error {error(got):.1e},"
+            f" estimate {traded.relative_error:.1e}"
+        )
+
     exact = plain(lambda: hidden.double() @ weight.double().T)
     rounded = error(plain(lambda: (hidden @ weight.T).bfloat16().float()))
     entropy = lossd.torch.logprobs(hidden.detach(), weight.detach(), ids, outputs=("entropy",))
     assert entropy.entropy is not None
     print(f"  {len(ids)} rows, {entropy.entropy.mean():.2f} nats, bf16 logits err by {rounded:.1e}")
-    for exponent in EXPONENTS:
-        with (
-            lossd.torch.backward_mode("sampled", 2.0**exponent, seed=0),
-            lossd.torch.execution(plan="sampled"),
-        ):
-            found = error(gradients(lossd.torch.logprobs(hidden, weight, ids).logp))
-        traded = lossd.torch.last_sampling()
-        assert traded is not None
-        print(
-            f"  2^{exponent}: {traded.entries_per_row:.0f} entries a row, error {found:.1e},"
-            f" estimate {traded.relative_error:.1e}"
+    modes: list[tuple[str, str, dict[str, Any]]] = [
+        (f"2^{exponent}", "sampled", {"threshold": 2.0**exponent, "seed": 0})
+        for exponent in EXPONENTS
+    ]
+    for name, mode, options in [*modes, ("fp8", "fp8", {})]:
+        with lossd.torch.backward_mode(mode, **options), lossd.torch.execution(plan=mode):
+            describe(name, gradients(lossd.torch.logprobs(hidden, weight, ids).logp))
+    with lossd.torch.backward_mode("fp8"), lossd.torch.execution(plan="fp8"):
+        describe(
+            "fp8, in bf16",
+            gradients(lossd.torch.logprobs(hidden.bfloat16(), weight.bfloat16(), ids).logp),
         )
 
 
@@ -90,12 +98,13 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     add = parser.add_argument
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a chat model")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a causal LM")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="to run on")
     options = parser.parse_args()
     torch.manual_seed(0)
     model = training.load(options.model, options.device)
-    for source in (own_samples, ordinary_text):
+    chats = transformers.AutoTokenizer.from_pretrained(options.model).chat_template
+    for source in (own_samples, ordinary_text) if chats else (ordinary_text,):
         print(source.__name__.replace("_", " "), flush=True)
         with torch.no_grad():
             hidden, ids = source(options.model, model)

@@ -35,18 +35,19 @@ class Columns : public Lines {
     backend.Run(SortByColumn{in, *this});
   }
 
-  // Each column's sum, into `out`, which is [1, columns] fp32. The others are as in SparseProduct.
-  void Sum(Backend& backend, const Matrix& out, double* square = nullptr, float unit = 1) const {
-    const DeviceArray one(backend, std::vector{1.0f});
-    const Matrix ones{one.data(), DType::kF32, INT32_MAX, 1, 0};
-    backend.Run(
-        SparseProduct{*this, ones, {out.data, DType::kF32, count, 1, 1}, nullptr, square, unit});
-  }
-
  private:
   DeviceArray<int32_t> starts_;
   DeviceArray<int32_t> indices_;
   DeviceArray<float> values_;
 };
+
+// Each line's sum, into `out`, which is [1, lines] fp32. The others are as in SparseProduct.
+inline void SumLines(Backend& backend, const Lines& lines, const Matrix& out,
+                     double* square = nullptr, float unit = 1) {
+  const DeviceArray one(backend, std::vector{1.0f});
+  const Matrix ones{one.data(), DType::kF32, INT32_MAX, 1, 0};
+  backend.Run(SparseProduct{
+      lines, ones, {out.data, DType::kF32, lines.count, 1, 1}, nullptr, square, unit});
+}
 
 }  // namespace lossd

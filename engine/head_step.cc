@@ -14,6 +14,7 @@ v1::Report ReportOf(const Work& work, const Pass& pass) {
   report.set_chunks(work.chunks);
   report.set_workspace_bytes(work.workspace_bytes + pass.reserve.counted);
   if (work.sampling) *report.mutable_sampling() = *work.sampling;
+  if (work.fp8) *report.mutable_fp8() = *work.fp8;
   return report;
 }
 
@@ -52,9 +53,9 @@ class HeadStep : public LossStep {
     BackwardPass pass(PassOf(call, reserve, *scorer), upstream);
     if (!plan) plan = ChooseBackward(pass);
     std::optional<Work> work = plan ? plan->Backward(pass) : std::nullopt;
-    if (!work) {
+    while (!work) {
       plan = nullptr;  // Recomputing needs the room.
-      work = LastResort()->Backward(pass);
+      work = LastResort(pass)->Backward(pass);
     }
     EngineGradients gradients = pass.gradients.Finish();
     gradients.report = ReportOf(*work, pass);
@@ -84,7 +85,7 @@ class HeadStep : public LossStep {
   Pass PassOf(Call call, const Reserve& reserve, Scorer& scorer) {
     call.workspace_bytes -= reserve.counted;
     return {call,       task(),     scorer,    formula_, *workspace_,
-            execution_, gradients_, sampling_, reserve};
+            execution_, gradients_, sampling_, fp8_,     reserve};
   }
 
   // Zeros, which stay at masked positions.

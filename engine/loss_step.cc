@@ -21,7 +21,8 @@ LossStep::LossStep(std::unique_ptr<Loss> loss, const Request& request,
       execution_(request.execution),
       workspace_(std::move(workspace)),
       formula_(loss_, workspace_),
-      sampling_{request.gradients.empty() ? std::nullopt : request.sampling} {
+      sampling_{request.gradients.empty() ? std::nullopt : request.sampling},
+      fp8_{request.fp8 && !request.gradients.empty()} {
   for (const auto& [name, dtype] : request.gradients) {
     if (!IsPartOf(task().model, name)) {
       Refuse("gradients: got '{}', want an input that is given and has a gradient, such as '{}'",
@@ -56,17 +57,24 @@ int64_t LossStep::DefaultBytes() const {
   for (const auto& [name, gradient] : gradients_) {
     (gradient.dtype == DType::kF32 ? wide : narrow) += gradient.held_bytes();
   }
-  return DefaultWorkspace(narrow, wide, task().kind == Task::Kind::kDistil, execution_.plan());
+  return DefaultWorkspace(narrow, wide, task().kind == Task::Kind::kDistil, execution_.plan()) +
+         fp8_weight_bytes_;
 }
 
 int64_t LossStep::Allowed(int64_t bytes) const {
   return execution_.workspace_bytes() > 0 ? std::min(bytes, execution_.workspace_bytes()) : bytes;
 }
 
-void LossStep::NoteSampling(v1::Report& report) const {
-  if (!sampling_.options) return;
-  v1::SamplingReport& sampling = *report.mutable_sampling();
-  if (sampling_.obstacle) sampling.set_exact_because(*sampling_.obstacle);
+void LossStep::NoteModes(v1::Report& report, bool backward) const {
+  const auto note = [backward](auto& part, const auto& obstacle) {
+    if (obstacle) return part.set_exact_because(*obstacle);
+    if (!backward || part.has_entries_per_row()) return;
+    part.set_entries_per_row(0);  // No row had a gradient.
+    part.set_relative_error(0);
+  };
+  if (sampling_.options) note(*report.mutable_sampling(), sampling_.obstacle);
+  if (fp8_.asked && (!sampling_.options || sampling_.obstacle))
+    note(*report.mutable_fp8(), fp8_.obstacle);
 }
 
 void LossStep::NoteBadStep(const EngineContext& context, v1::Report& report) {
@@ -80,13 +88,19 @@ EngineResult LossStep::Forward(const TensorMap& inputs, const EngineContext& con
                                Backend& backend) {
   const ProfilerRange range(backend, "lossd forward");
   device_ = backend.device();
+  const auto fp8_obstacle = Fp8ObstacleTo(task(), execution_, backend);
+  if (fp8_.asked && !fp8_obstacle) {
+    const Tensor& weight = layouts_.at(task().model.weight);
+    fp8_weight_bytes_ = weight.held_bytes() / SizeOf(weight.dtype);
+  }
   EngineResult result;
   workspace_->Run(context, DefaultBytes(), [&](int64_t bytes) {
     formula_ = Formula(loss_, workspace_);
     sampling_.obstacle = ObstacleTo(task(), execution_);
+    fp8_.obstacle = fp8_obstacle;
     result = RunForward({inputs, context, backend, Allowed(bytes)});
   });
-  NoteSampling(result.report);
+  NoteModes(result.report, false);
   NoteBadStep(context, result.report);
   result.loss = loss_;
   result.scores = formula_.scores();
@@ -135,13 +149,8 @@ EngineGradients LossStep::Backward(const TensorMap& inputs, const TensorMap& ups
   workspace_->Run(context, DefaultBytes(), [&](int64_t bytes) {
     gradients = RunBackward({inputs, context, *backend, Allowed(bytes)}, upstream);
   });
-  NoteSampling(gradients.report);
+  NoteModes(gradients.report, true);
   NoteBadStep(context, gradients.report);
-  if (sampling_.options && !sampling_.obstacle &&
-      !gradients.report.sampling().has_entries_per_row()) {
-    gradients.report.mutable_sampling()->set_entries_per_row(0);  // No row had a gradient.
-    gradients.report.mutable_sampling()->set_relative_error(0);
-  }
   return gradients;
 }
 

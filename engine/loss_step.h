@@ -19,6 +19,12 @@ struct SamplingState {
   std::optional<v1::SamplingReport::Obstacle> obstacle = std::nullopt;
 };
 
+// Likewise for FP8, which is tried only where the step is not sampled.
+struct Fp8State {
+  bool asked;  // and there are gradients
+  std::optional<v1::Fp8Report::Obstacle> obstacle = std::nullopt;
+};
+
 // Owned by whoever holds the result of its Forward, and used by one thread at a time.
 class LossStep : public EngineStep {
  public:
@@ -45,16 +51,19 @@ class LossStep : public EngineStep {
   TensorMap gradients_;  // those that were asked for, by input, without memory
   Formula formula_;
   SamplingState sampling_;
+  Fp8State fp8_;
 
  private:
   // The workspace if the engine has no limit of its own.
   int64_t DefaultBytes() const;
   int64_t Allowed(int64_t bytes) const;
-  void NoteSampling(v1::Report& report) const;
+  // Sets Report.sampling and Report.fp8, as far as the plan has not.
+  void NoteModes(v1::Report& report, bool backward) const;
   // Sets Report.bad_step, at most once a step. Never waits.
   void NoteBadStep(const EngineContext& context, v1::Report& report);
 
   Device device_;
+  int64_t fp8_weight_bytes_ = 0;  // that the default workspace gains
   bool noted_bad_step_ = false;
   TensorMap layouts_;  // the inputs that Backward reads again, without their memory
 };

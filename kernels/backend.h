@@ -14,7 +14,7 @@
 namespace lossd {
 
 // A kernel is a struct of its arguments. They are only named here, so that a file compiles just the
-// kernels that it runs. kernels/rows, kernels/sparse and kernels/sets define them.
+// kernels that it runs. The folders rows, sparse, sets and fp8 define them.
 template <class Kernel>
 struct Staged;
 using RowKernel = std::variant<
@@ -24,18 +24,24 @@ using RowKernel = std::variant<
     const struct CrossEntropyRows*, const struct PairwiseRows*, const struct DistilRows*,
     const struct DistilTile*, const struct SoftLabelRows*, const struct SoftLabelTile*,
     const struct VariationRows*, const struct VariationGradient*, const Staged<ScoreLogits>*,
-    const Staged<RefineRows>*, const Staged<DistilRows>*, const Staged<SoftLabelRows>*>;
+    const Staged<RefineRows>*, const Staged<DistilRows>*, const Staged<SoftLabelRows>*,
+    const struct SplitTail*, const struct SumTail*, const struct OperandNoise*>;
 using SparseKernel =
     std::variant<const struct DrawPicks*, const struct PackPicks*, const struct WeighPicks*,
-                 const struct SortByColumn*, const struct SparseProduct*, const struct AddSquare*>;
+                 const struct SortByColumn*, const struct SparseProduct*, const struct AddSquare*,
+                 const struct ProductWithTail*>;
 using SetKernel =
     std::variant<const struct CountSlots*, const struct ListSlots*, const struct SortPairs*,
                  const struct MergeSlots*, const struct MarkMembers*, const struct DotTokens*,
                  const struct GatherProducts*, const struct FinishSets*, const struct WeighMembers*,
                  const struct SetEntries*, const struct FindUpstream*, const struct SelectTop*,
                  const struct WriteTop*>;
+using Fp8Kernel = std::variant<const struct MeasureFeatures*, const struct ChooseScales*,
+                               const struct QuantiseTransposed*, const struct TransposeBytes*,
+                               const struct ListPicks*>;
 
 class FusedKernels;
+struct Fp8Gemm;
 
 // out = scale * op(a) * op(b), plus out itself with `accumulate`. Sums are fp32.
 // a and b share a type. out has that type or fp32, and fp32 if it accumulates.
@@ -85,6 +91,8 @@ class Backend {
   virtual const char* name() const = 0;
   // Whether GEMMs of this type round their running sums toward zero. See RefineRows.
   virtual bool Truncates(DType dtype) const = 0;
+  // Whether RunFp8Gemm works, at any speed.
+  virtual bool MultipliesFp8() const = 0;
   // Null if the device has none.
   virtual FusedKernels* fused() { return nullptr; }
 
@@ -123,7 +131,8 @@ class Backend {
   virtual void PopRange() {}
 
   virtual void RunGemm(const Gemm& gemm) = 0;
-  // A RowKernel, a SparseKernel or a SetKernel.
+  virtual void RunFp8Gemm(const Fp8Gemm& gemm) = 0;
+  // A RowKernel, a SparseKernel, a SetKernel or an Fp8Kernel.
   template <class Kernel>
   void Run(const Kernel& kernel) {
     Dispatch(&kernel);
@@ -141,6 +150,7 @@ class Backend {
   virtual void Dispatch(RowKernel kernel) = 0;
   virtual void Dispatch(SparseKernel kernel) = 0;
   virtual void Dispatch(SetKernel kernel) = 0;
+  virtual void Dispatch(Fp8Kernel kernel) = 0;
 };
 
 // On a GPU, an NVTX range for as long as this lives.

@@ -39,6 +39,10 @@ struct DeviceProfile {
   double split_from;
   int64_t split_bytes;
 
+  // How many times as fast a GEMM is in FP8 as in a 16-bit type. With 0, the FP8 plan runs only
+  // when it is forced.
+  double fp8_speed;
+
   // The device would idle while the host runs a formula. That takes about as long as one wave of a
   // GEMM of this depth. 0 if the host is the device.
   int64_t formula_depth;

@@ -111,6 +111,7 @@ Result RemoteStep::Send(const std::shared_ptr<Connection>& connection, const Pre
   *call.mutable_loss() = request.loss;
   *call.mutable_execution() = request.execution;
   if (request.sampling) *call.mutable_sampling() = *request.sampling;
+  if (request.fp8) *call.mutable_fp8() = *request.fp8;
   if (request.scores_only) call.set_scores_only(true);
   call.set_run(session_->options().run);
   call.set_rank(session_->replicas().rank());
@@ -224,8 +225,9 @@ Result RemoteStep::Forward(const Request& request, const Context& context) {
     }
   });
 
-  request_ = {request.loss,       {}, request.gradients, request.execution, request.sampling,
-              request.scores_only};
+  request_ = {
+      request.loss,        {},         request.gradients, request.execution, request.sampling,
+      request.scores_only, request.fp8};
   if (KeptEntries(result.report)) sampled_ = std::move(prepared.model);
   live_ = std::move(prepared.live);
   for (const auto& [name, tensor] : request.inputs) {

@@ -68,6 +68,8 @@ Facts FactsOf(const Request& request, const std::vector<ShardedHead>& heads, Bac
   // Each rank draws from its own columns, so the seeds may differ.
   facts["backward_mode"] =
       request.sampling ? fmt::format("sampled below {}", request.sampling->threshold()) : "exact";
+  if (request.fp8)
+    facts["backward_mode"] = request.sampling ? facts["backward_mode"] + " or fp8" : "fp8";
   for (const ShardedHead& head : heads) {
     const Tensor& weight = request.inputs.at(head.names.weight);
     facts[head.names.weight] = fmt::format("{} rows of {}", NameOf(weight.dtype), weight.cols());

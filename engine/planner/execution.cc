@@ -5,6 +5,7 @@
 #include "base/fail.h"
 #include "engine/losses/options.h"
 #include "engine/losses/registry.h"
+#include "kernels/backend.h"
 #include "kernels/sets/top.h"
 
 namespace lossd {
@@ -19,6 +20,10 @@ void CheckExecution(const Request& request) {
       !request.gradients.empty()) {
     Refuse("execution.plan: got SAMPLED, which needs a sampled backward mode");
   }
+  if (execution.plan() == v1::Execution::FP8 && !request.fp8 && !request.gradients.empty()) {
+    Refuse("execution.plan: got FP8, which needs the backward mode fp8");
+  }
+  if (request.fp8) RefuseMalformed(*request.fp8);
   if (request.sampling) {
     RefuseMalformed(*request.sampling);
     if (const double value = request.sampling->threshold(); value <= 0 || value > 1) {
@@ -42,6 +47,21 @@ std::optional<SamplingReport::Obstacle> ObstacleTo(const Task& task,
   if (execution.plan() != v1::Execution::AUTO && execution.plan() != v1::Execution::SAMPLED) {
     return SamplingReport::FORCED_PLAN;
   }
+  return std::nullopt;
+}
+
+std::optional<v1::Fp8Report::Obstacle> Fp8ObstacleTo(const Task& task,
+                                                     const v1::Execution& execution,
+                                                     const Backend& backend) {
+  using v1::Fp8Report;
+  if (task.kind != Task::Kind::kSoftmax) return Fp8Report::LOSS;
+  if (task.smooths) return Fp8Report::LABEL_SMOOTHING;
+  if (task.sets.any()) return Fp8Report::TOKEN_SETS;
+  if (!task.model.adapter.empty()) return Fp8Report::ADAPTER;
+  const bool forced = execution.plan() == v1::Execution::FP8;
+  if (!forced && execution.plan() != v1::Execution::AUTO) return Fp8Report::FORCED_PLAN;
+  if (!backend.MultipliesFp8() || (!forced && backend.profile().fp8_speed == 0))
+    return Fp8Report::DEVICE;
   return std::nullopt;
 }
 

@@ -1,11 +1,12 @@
-// What a request's `execution` and `sampling` options mean for the choice of plan, before its sizes
-// are known.
+// What a request's `execution`, `sampling` and `fp8` options mean for the choice of plan, before
+// its sizes are known.
 #pragma once
 
 #include "lossd/executor.h"
 
 namespace lossd {
 
+class Backend;
 struct Task;
 
 // Refuses options that no input could make right.
@@ -21,6 +22,11 @@ int64_t LargeOutputBytes(const Request& request);
 // Why a task cannot be sampled, whatever its rows are.
 std::optional<v1::SamplingReport::Obstacle> ObstacleTo(const Task& task,
                                                        const v1::Execution& execution);
+
+// Likewise, why it cannot run in FP8 on this device.
+std::optional<v1::Fp8Report::Obstacle> Fp8ObstacleTo(const Task& task,
+                                                     const v1::Execution& execution,
+                                                     const Backend& backend);
 
 // Whether a Forward kept sampled entries, which its Backward may return. See EntryNames.
 inline bool KeptEntries(const v1::Report& forward) {

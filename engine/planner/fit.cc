@@ -38,13 +38,6 @@ int64_t FormulaRows(const Problem& p, const Execution& limits) {
                 limits.max_rows());
 }
 
-int64_t ScoreRows(const Problem& p, int64_t rows, int64_t room, const Execution& limits) {
-  const int64_t fit = room / std::max<int64_t>(p.costs.score_per_row, 1);
-  const int64_t even =
-      EvenPart(p, rows, Capped(std::min(fit, p.costs.best_rows), limits.max_rows()));
-  return Capped(even, p.streamed ? StreamedRows(p) : p.sharded ? kShardedRows : 0);
-}
-
 // Scoring and the two gradient GEMMs for a kept matrix of `rows` rows, all within `room`.
 // Unless `forced`, blocks too small to run at speed do not count as fitting.
 std::optional<Tiling> FitKept(const Problem& p, int64_t rows, int64_t room, bool forced,
@@ -104,6 +97,13 @@ void AddEarlyRows(const Problem& p, int64_t workspace, const Execution& limits, 
 }
 
 }  // namespace
+
+int64_t ScoreRows(const Problem& p, int64_t rows, int64_t room, const Execution& limits) {
+  const int64_t fit = room / std::max<int64_t>(p.costs.score_per_row, 1);
+  const int64_t even =
+      EvenPart(p, rows, Capped(std::min(fit, p.costs.best_rows), limits.max_rows()));
+  return Capped(even, p.streamed ? StreamedRows(p) : p.sharded ? kShardedRows : 0);
+}
 
 std::optional<Tiling> FitKeep(const Problem& p, int64_t workspace, bool forced,
                               const Execution& limits) {

@@ -13,7 +13,8 @@ namespace {
 bool MostHaveSupports(const Problem& p) { return 4 * p.costs.supported_rows > 3 * p.rows; }
 
 bool IsForced(const Execution& limits) {
-  return limits.plan() != Execution::AUTO && limits.plan() != Execution::SAMPLED;
+  return limits.plan() != Execution::AUTO && limits.plan() != Execution::SAMPLED &&
+         limits.plan() != Execution::FP8;
 }
 
 }  // namespace

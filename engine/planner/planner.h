@@ -71,6 +71,30 @@ struct Sweep {
   int64_t working_bytes;
 };
 
+// The FP8 plan's threshold, as a fraction of a row's probability off the target. Each halving takes
+// twice the exact entries, for 30% less noise.
+inline constexpr float kFp8Fraction = 0x1p-8f;
+
+// The tiles in which the FP8 plan recomputes the columns that it has not kept.
+struct Fp8Sweep {
+  float fraction;
+  int64_t slots;  // for one row's picks
+  int64_t rows;   // With fewer than all, the hidden gradient takes a sweep of its own.
+  int64_t cols;
+  int64_t working_bytes;
+};
+
+struct Fp8Tiling {
+  Fp8Sweep sweep;          // of all rows at once, if any columns are kept
+  int64_t chunk_rows = 0;  // scored and split at a time
+  int64_t kept_cols = 0;   // that Forward splits
+  int64_t slice_cols = 0;  // of those, multiplied at a time
+  bool multiplies =
+      false;  // Forward multiplies the tail by the weight, and keeps only the products
+  int64_t held_bytes = 0;
+  int64_t working_bytes = 0;
+};
+
 // Whether Backward is to visit only the rows' supports.
 bool PlansSparse(const Problem& problem, const v1::Execution& limits);
 
@@ -84,5 +108,13 @@ Sweep PlanSweep(const Problem& problem, int64_t workspace, const v1::Execution& 
 // Nothing if not even one row fits.
 std::optional<SampleTiling> PlanSample(const Problem& problem, double threshold, int64_t workspace,
                                        const v1::Execution& limits);
+
+// Both give nothing if not even one tile fits.
+std::optional<Fp8Tiling> PlanFp8(const Problem& problem, int64_t workspace,
+                                 const v1::Execution& limits);
+std::optional<Fp8Sweep> PlanFp8Sweep(const Problem& problem, float fraction, int64_t workspace,
+                                     const v1::Execution& limits);
+// Whether it is estimated to be clearly faster than the exact tiling.
+bool Fp8Pays(const Problem& problem, const Fp8Tiling& tiling, const Tiling& exact);
 
 }  // namespace lossd

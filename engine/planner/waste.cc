@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "base/portable.h"
 #include "engine/planner/fit.h"
 
 namespace lossd {
@@ -49,6 +50,29 @@ double Waste(const Problem& p, const Tiling& tiling) {
     default:
       return INFINITY;
   }
+}
+
+double Waste(const Problem& p, const Fp8Tiling& tiling) {
+  constexpr double kUsualPicks = 32;
+  constexpr double kLaunches = 100;  // or waits for the device that take as long
+  const bool for_head = p.weight_gradient || p.small_gradients;
+  const double gemms = int{p.hidden_gradient} + int{p.weight_gradient};
+  const bool blocks = tiling.sweep.rows < p.rows;
+  const double recomputed =
+      (1 - 1.0 * tiling.kept_cols / p.vocab) * (blocks && for_head && p.hidden_gradient ? 2 : 1);
+  // Bytes to and from memory. Of an entry of the logits: splitting and transposing. Of the weight:
+  // measuring, quantising for each block or chunk, and its gradient's fp32 product.
+  const double of_entry = std::max(recomputed, 1.0) * (p.element_bytes + 1) + (for_head ? 2 : 0);
+  const bool by_chunk = tiling.multiplies && tiling.slice_cols < p.vocab;
+  const double passes = CeilDiv(p.rows, by_chunk ? tiling.chunk_rows : tiling.sweep.rows);
+  const double of_weight =
+      2 * p.element_bytes + passes * (p.element_bytes + 1 + (p.weight_gradient ? 8 : 0));
+  const double memory = (of_entry / p.width + of_weight / p.rows) * p.device.accumulate_depth / 8;
+  const double gather_cost =
+      p.element_bytes == 4 ? p.device.gather_cost_fp32 : p.device.gather_cost_16_bit;
+  return p.costs.gemms * PassWaste(p, tiling.chunk_rows) + recomputed * RecomputeWaste(p) + memory +
+         gemms * (1 / p.device.fp8_speed - 1 + kUsualPicks * gather_cost / p.vocab) +
+         kLaunches * p.device.launch_cost / (1.0 * p.rows * p.vocab * p.width);
 }
 
 }  // namespace lossd

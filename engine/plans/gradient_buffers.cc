@@ -75,6 +75,13 @@ void GradientBuffers::JoinRanks() {
   if (over_ranks_) over_ranks_->Finish();
 }
 
+void GradientBuffers::Discard() {
+  JoinRanks();
+  over_ranks_.reset();
+  hidden_sums_ = {};
+  result_.milestones.clear();
+}
+
 EngineGradients GradientBuffers::Finish() {
   JoinRanks();
   const auto* scale = static_cast<const float*>(scale_.data);

@@ -36,6 +36,8 @@ class GradientBuffers {
 
   // Later work sees the hidden gradient added up over ranks.
   void JoinRanks();
+  // Lets a plan write all gradients again. Their memory stays.
+  void Discard();
   // For a plan that returns other tensors in place of a gradient.
   TensorMap& tensors() { return result_.tensors; }
 

@@ -17,6 +17,7 @@ struct Pass : Call {
   const v1::Execution& execution;
   const TensorMap& wanted;  // the gradients, by input, without memory
   SamplingState& sampling;
+  Fp8State& fp8;
   Reserve reserve;
 
   const BoundModel& model() const { return scorer.model(); }

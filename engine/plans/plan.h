@@ -6,13 +6,14 @@
 
 namespace lossd {
 
-// What a plan did in one pass. The first five fields go into the pass's Report.
+// What a plan did in one pass. The first six fields go into the pass's Report.
 struct Work {
   v1::Execution::Plan plan;
   int64_t rows = 0;
   int64_t chunks = 0;
   int64_t workspace_bytes = 0;
   std::optional<v1::SamplingReport> sampling = std::nullopt;
+  std::optional<v1::Fp8Report> fp8 = std::nullopt;
   double flops = 0;
   // From Forward: what the plan now keeps. Without a value, the plan is destroyed at once.
   std::optional<int64_t> held_bytes = std::nullopt;
@@ -30,8 +31,8 @@ class Plan {
   // Scores every row, and calls `pass.EnqueueOutputs` once.
   virtual Work Forward(ForwardPass& pass) = 0;
 
-  // Writes all of `pass.gradients`. Or returns nothing, having written nothing, if what it keeps
-  // cannot serve these upstream gradients. The step then recomputes.
+  // Writes all of `pass.gradients`. Or returns nothing, having written nothing that it has not
+  // discarded, if what it keeps cannot serve these upstream gradients. The step then recomputes.
   virtual std::optional<Work> Backward(BackwardPass& pass) = 0;
 };
 

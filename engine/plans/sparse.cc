@@ -49,7 +49,7 @@ class SparsePlan : public Plan {
       const auto& [bias, adapter] = sinks.small;
       if (sinks.weight) backend.Run(SparseProduct{columns, model.ForWeight(x), sinks.weight});
       if (adapter) backend.Run(SparseProduct{columns, model.ForAdapter(x), adapter});
-      if (bias) columns.Sum(backend, bias);
+      if (bias) SumLines(backend, columns, bias);
     }
     const double share = 1.0 * count / (selection.size() * model.weight.rows);
     return Work{.plan = v1::Execution::SPARSE,

@@ -4,31 +4,9 @@
 #include <cmath>
 #include <numeric>
 
+#include "engine/plans/estimates.h"
+
 namespace lossd {
-namespace {
-
-// Every rank's value, on the host. Waits.
-template <class T>
-std::vector<T> FromAll(const BoundModel& model, const DeviceArray<T>& own) {
-  std::vector<T> all(model.communicator != nullptr ? model.communicator->count() : 1);
-  const Buffer gathered = model.communicator != nullptr
-                              ? model.communicator->Gather(model.backend, own.buffer(), sizeof(T))
-                              : own.buffer();
-  model.backend.Download(all.data(), gathered->data(), all.size() * sizeof(T));
-  return all;
-}
-
-// The relative error of rounding to a type, root mean square.
-double RoundingOf(DType dtype) {
-  return dtype == DType::kBF16 ? 1.7e-3 : dtype == DType::kF16 ? 2.1e-4 : 0;
-}
-
-// `square` is the drawn gradient's, and so includes the variance.
-double RelativeVariance(double variance, double square) {
-  return square == 0 ? 0 : variance / std::max(square - variance, square / 100);
-}
-
-}  // namespace
 
 SparseGemms::SparseGemms(const Scorer& scorer, const Task& task, const Scores& scores,
                          const Sample& sample, const Selection& selection, bool for_export)
@@ -106,7 +84,7 @@ void SparseGemms::Multiply(const Sinks& sinks, bool exported) {
       backend_.Run(
           SparseProduct{columns, model_.AllRows(), sinks.weight, nullptr, &moments->weight, unit_});
     }
-    if (sinks.small.bias) columns.Sum(backend_, sinks.small.bias, &moments->bias, unit_);
+    if (sinks.small.bias) SumLines(backend_, columns, sinks.small.bias, &moments->bias, unit_);
   }
   if (sinks.hidden) CompareTwins();
 }

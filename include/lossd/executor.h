@@ -24,8 +24,9 @@ struct Request {
   // The inputs that need a gradient, each with the type to return: float32 or the input's own.
   std::map<std::string, DType> gradients = {};
   v1::Execution execution = {};
-  std::optional<v1::Sampling> sampling = std::nullopt;  // without it, gradients are exact
+  std::optional<v1::Sampling> sampling = std::nullopt;  // without it or `fp8`, gradients are exact
   bool scores_only = false;  // See Call in service.proto. SequenceGroup sets it.
+  std::optional<v1::Fp8> fp8 = std::nullopt;
 };
 
 struct Context {

@@ -17,6 +17,7 @@ class CpuBackend : public Backend {
   const DeviceProfile& profile() const override;
   const char* name() const override { return "onednn"; }
   bool Truncates(DType /*dtype*/) const override { return false; }
+  bool MultipliesFp8() const override { return true; }
 
   Buffer Allocate(int64_t bytes) override;
   void Trim() override;
@@ -35,6 +36,7 @@ class CpuBackend : public Backend {
   void WaitFor(const Event& /*event*/) override {}
 
   void RunGemm(const Gemm& gemm) override;
+  void RunFp8Gemm(const Fp8Gemm& gemm) override;
   void SumRows(const RowSum& sum) override;
   Digest Hash(const void* data, int64_t bytes, int64_t first_word) override;
 
@@ -42,6 +44,7 @@ class CpuBackend : public Backend {
   void Dispatch(RowKernel kernel) override;
   void Dispatch(SparseKernel kernel) override;
   void Dispatch(SetKernel kernel) override;
+  void Dispatch(Fp8Kernel kernel) override;
 
   Allocator* allocator_;
 };

@@ -21,6 +21,7 @@ inline constexpr DeviceProfile kProfile = {
     .gather_cost_16_bit = 16,  // 16-bit values are widened first.
     .split_from = 0,
     .split_bytes = 0,
+    .fp8_speed = 0,
     .formula_depth = 0,
 };
 

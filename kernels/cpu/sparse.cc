@@ -4,6 +4,7 @@
 
 #include "kernels/cpu/backend.h"
 #include "kernels/cpu/team.h"
+#include "kernels/fp8/product.h"
 #include "kernels/sparse/kernels.h"
 
 namespace lossd::cpu {
@@ -86,7 +87,7 @@ void Launch(const SortByColumn& sort) {
   }
 }
 
-void Launch(const SparseProduct& product) {
+void Multiply(const SparseProduct& product, const TailProduct* tail) {
   constexpr int kStripe = 1024;  // columns that are summed at a time
   const Lines& lines = product.lines;
   const int64_t cols = product.source.cols;
@@ -110,17 +111,24 @@ void Launch(const SparseProduct& product) {
         }
       }
       const Row row{sums.data(), DType::kF32, width};
+      for (int first = 0; tail != nullptr && first < width; first += kPack) {
+        Pack pack = Team::Load(row, first);
+        tail->AddTo<Team>(pack, line, start + first);
+        Team::Store(row, first, pack);
+      }
       const Row out = product.out.Cols(start, width)[to];
       for (int first = 0; first < out.cols; first += kPack) {
         Team::Store(out, first, Team::Load(row, first));
       }
-      if (product.square != nullptr && lines.starts[line] < lines.starts[line + 1]) {
-        square += Dot(row, row, product.unit);
-      }
+      const bool empty = tail == nullptr && lines.starts[line] == lines.starts[line + 1];
+      if (product.square != nullptr && !empty) square += Dot(row, row, product.unit);
     }
   }
   if (product.square != nullptr) *product.square += square;
 }
+
+void Launch(const SparseProduct& product) { Multiply(product, nullptr); }
+void Launch(const ProductWithTail& product) { Multiply(product, &product.tail); }
 
 void Launch(const AddSquare& add) {
   for (int64_t row = 0; row < add.in.rows; ++row) {

@@ -17,6 +17,9 @@ class CudaBackend : public Backend {
   const DeviceProfile& profile() const override;
   const char* name() const override { return "cublas"; }
   bool Truncates(DType dtype) const override { return dtype != DType::kF32; }
+  bool MultipliesFp8() const override {
+    return 10 * gpu_.properties.major + gpu_.properties.minor >= 89;
+  }
   FusedKernels* fused() override { return fused_.get(); }
 
   Buffer Allocate(int64_t bytes) override;
@@ -40,6 +43,7 @@ class CudaBackend : public Backend {
   void PopRange() override;
 
   void RunGemm(const Gemm& gemm) override;
+  void RunFp8Gemm(const Fp8Gemm& gemm) override;
   void SumRows(const RowSum& sum) override;
   void RunGemmAndSum(const Gemm& gemm, const RowSum& sum) override;
   Digest Hash(const void* data, int64_t bytes, int64_t first_word) override;
@@ -51,6 +55,7 @@ class CudaBackend : public Backend {
   void Dispatch(RowKernel kernel) override;
   void Dispatch(SparseKernel kernel) override;
   void Dispatch(SetKernel kernel) override;
+  void Dispatch(Fp8Kernel kernel) override;
 
   // On `sms` multiprocessors, or all for 0.
   void RunGemm(const Gemm& gemm, int32_t sms);

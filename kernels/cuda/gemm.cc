@@ -12,6 +12,7 @@
 
 #include "base/mutex.h"
 #include "kernels/cuda/backend.h"
+#include "kernels/fp8/format.h"
 
 namespace lossd::cuda {
 namespace {
@@ -129,6 +130,33 @@ std::optional<cublasLtMatmulHeuristicResult_t> Choose(cublasLtHandle_t handle,
   return found > 0 ? std::optional(choice) : std::nullopt;
 }
 
+cublasLtMatrixLayoutOpaque_t LayoutOf(const Fp8Matrix& matrix, cudaDataType type) {
+  cublasLtMatrixLayoutOpaque_t layout{};
+  LOSSD_BLAS(cublasLtMatrixLayoutInit_internal, &layout, sizeof layout, type, matrix.depth(),
+             matrix.rows, matrix.stride);
+  return layout;
+}
+
+struct Fp8Layouts {
+  cublasLtMatrixLayoutOpaque_t tail;
+  cublasLtMatrixLayoutOpaque_t operand;
+  cublasLtMatrixLayoutOpaque_t out;
+
+  explicit Fp8Layouts(const Fp8Gemm& p)
+      : tail(LayoutOf(p.tail, CUDA_R_8F_E5M2)),
+        operand(LayoutOf(p.operand, CUDA_R_8F_E4M3)),
+        out(LayoutOf(p.out.Cols(0, p.operand.rows))) {}
+};
+
+// As above. The number of tokens is the tail's height in one GEMM, and its depth in the other.
+Fp8Gemm Rounded(Fp8Gemm gemm) {
+  if (gemm.tail.rows > 256) gemm.tail.rows = gemm.out.rows = RoundUp(gemm.tail.rows, 256);
+  for (Fp8Matrix* matrix : {&gemm.tail, &gemm.operand}) {
+    matrix->cols = matrix->stride = std::bit_ceil<uint64_t>(matrix->depth());
+  }
+  return gemm;
+}
+
 }  // namespace
 
 void CudaBackend::RunGemm(const Gemm& gemm) { RunGemm(gemm, 0); }
@@ -163,6 +191,41 @@ void CudaBackend::RunGemm(const Gemm& gemm, int32_t sms) {
     if (status != CUBLAS_STATUS_NOT_SUPPORTED && status != CUBLAS_STATUS_INVALID_VALUE) break;
   }
   CheckBlas(status, "cublasLtMatmul");
+}
+
+// Fast accumulation stays off: it saves little, and costs peaked rows about 1e-3.
+void CudaBackend::RunFp8Gemm(const Fp8Gemm& gemm) {
+  // out^T = operand * tail^T, the one arrangement that FP8 kernels take.
+  cublasLtMatmulDescOpaque_t operation{};
+  LOSSD_BLAS(cublasLtMatmulDescInit_internal, &operation, sizeof operation, CUBLAS_COMPUTE_32F,
+             CUDA_R_32F);
+  const cublasOperation_t transposed = CUBLAS_OP_T;
+  LOSSD_BLAS(cublasLtMatmulDescSetAttribute, &operation, CUBLASLT_MATMUL_DESC_TRANSA, &transposed,
+             sizeof transposed);
+  // Absent operands count as aligned to 16 bytes, which these are.
+  auto preference = PreferenceFor({{}, false, {}, true, gemm.out});
+  cublasLtHandle_t handle = HandleFor(gpu_);
+  static const auto choose = reinterpret_cast<decltype(&cublasLtMatmulAlgoGetHeuristic)>(
+      Symbol("cublasLtMatmulAlgoGetHeuristic"));
+  static const auto multiply =
+      reinterpret_cast<decltype(&cublasLtMatmul)>(Symbol("cublasLtMatmul"));
+  if (!blas_scratch_) blas_scratch_ = Allocate(kScratchBytes);
+  const float alpha = 1;
+  const float beta = gemm.accumulate ? 1 : 0;
+  Fp8Layouts real(gemm);
+  cublasStatus_t status = CUBLAS_STATUS_NOT_SUPPORTED;
+  for (Fp8Layouts asked : {Fp8Layouts(Rounded(gemm)), real}) {
+    cublasLtMatmulHeuristicResult_t choice{};
+    int found = 0;
+    choose(handle, &operation, &asked.operand, &asked.tail, &asked.out, &asked.out, &preference, 1,
+           &choice, &found);
+    if (found == 0) continue;
+    status = multiply(handle, &operation, &alpha, gemm.operand.data, &real.operand, gemm.tail.data,
+                      &real.tail, &beta, gemm.out.data, &real.out, gemm.out.data, &real.out,
+                      &choice.algo, blas_scratch_->data(), kScratchBytes, stream_);
+    if (status != CUBLAS_STATUS_NOT_SUPPORTED && status != CUBLAS_STATUS_INVALID_VALUE) break;
+  }
+  CheckBlas(status, "cublasLtMatmul in FP8");
 }
 
 }  // namespace lossd::cuda

@@ -1,6 +1,8 @@
 // Every RowKernel, for the backends that compile them.
 #pragma once
 
+#include "kernels/fp8/operand.h"
+#include "kernels/fp8/tail.h"
 #include "kernels/rows/combine.h"
 #include "kernels/rows/distil.h"
 #include "kernels/rows/gradient.h"

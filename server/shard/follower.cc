@@ -98,6 +98,7 @@ class Follower {
       request.gradients[name] = static_cast<DType>(dtype);
     }
     if (command.has_sampling()) request.sampling = command.sampling();
+    if (command.has_fp8()) request.fp8 = command.fp8();
     request.scores_only = command.scores_only();
     EngineResult result = ShardedForward(group_, *engine_, std::move(request), context_);
     if (result.step) steps_[id] = std::move(result.step);

@@ -95,6 +95,7 @@ EngineResult Leader::Forward(StepRunner& engine, const Request& request,
   *forward.mutable_loss() = request.loss;
   *forward.mutable_execution() = request.execution;
   if (request.sampling) *forward.mutable_sampling() = *request.sampling;
+  if (request.fp8) *forward.mutable_fp8() = *request.fp8;
   forward.set_scores_only(request.scores_only);
   Announce(request.inputs, *forward.mutable_inputs());
   for (const auto& [name, dtype] : request.gradients) {

@@ -212,6 +212,12 @@ void RunTable::ObserveBackward(const std::string& name, int64_t rows, const v1::
     means.set_no_gradient_share(static_cast<double>(rows - report.rows()) / rows);
     run.AddMeans(means, rows);
   }
+  if (report.has_fp8()) {
+    const v1::Fp8Report& fp8 = *run.summary.mutable_fp8() = report.fp8();
+    ++run.fp8_outcomes[fp8.has_exact_because()
+                           ? Spelling(v1::Fp8Report::Obstacle_Name(fp8.exact_because()))
+                           : "fp8"];
+  }
   if (!report.has_sampling()) return;
   const v1::SamplingReport& sampling = *run.summary.mutable_sampling() = report.sampling();
   ++run.sampling_outcomes[sampling.has_exact_because() ? Spelling(v1::SamplingReport::Obstacle_Name(
@@ -259,14 +265,26 @@ void RunTable::Collect(Families& out, Time now) {
               std::max(Seconds(now - run.seen), 0.0), labels);
     for (const auto& [outcome, count] : run.sampling_outcomes) {
       out.Counter("lossd_sampling_steps_total",
-                  "Backward passes that asked for sampling: sampled, or why they were exact.",
-                  count, {labels[0], {"outcome", outcome}});
+                  "Backward passes that asked for sampling: sampled, or why they were not.", count,
+                  {labels[0], {"outcome", outcome}});
     }
     if (const v1::SamplingReport& latest = run.summary.sampling(); latest.has_entries_per_row()) {
       out.Gauge("lossd_sampling_entries_per_row", "The latest step's sampled entries in a row.",
                 latest.entries_per_row(), labels);
       out.Gauge("lossd_sampling_relative_error",
                 "The latest step's estimate of its gradients' relative error.",
+                latest.relative_error(), labels);
+    }
+    for (const auto& [outcome, count] : run.fp8_outcomes) {
+      out.Counter("lossd_fp8_steps_total",
+                  "Backward passes that tried FP8: fp8, or why they were exact.", count,
+                  {labels[0], {"outcome", outcome}});
+    }
+    if (const v1::Fp8Report& latest = run.summary.fp8(); latest.has_entries_per_row()) {
+      out.Gauge("lossd_fp8_entries_per_row", "The latest FP8 step's exact entries in a row.",
+                latest.entries_per_row(), labels);
+      out.Gauge("lossd_fp8_relative_error",
+                "The latest FP8 step's estimate of its gradients' relative error.",
                 latest.relative_error(), labels);
     }
     for (const auto& [name, value] : run.values) {

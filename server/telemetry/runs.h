@@ -54,6 +54,7 @@ class RunTable {
     std::array<uint64_t, kRatioBounds.size() + 1> ratio_counts{};
     std::optional<double> ratio_sum;
     std::map<std::string, int64_t> sampling_outcomes;
+    std::map<std::string, int64_t> fp8_outcomes;
     RecentExtremes ratio_extremes;
     std::map<std::string, double> values;  // the trainer's own, by label
     BadSteps bad_steps;

@@ -16,8 +16,8 @@ endforeach()
 
 # Without gRPC, whose locks TSan cannot see in a library that was built without it.
 if(LOSSD_SANITIZE STREQUAL thread)
-  add_executable(lossd_engine_tests engine_test.cc kernels_test.cc planner_test.cc threads_test.cc
-                                    ${PROJECT_SOURCE_DIR}/client/cpp/calls.cc)
+  add_executable(lossd_engine_tests engine_test.cc fp8_test.cc kernels_test.cc planner_test.cc
+                                    threads_test.cc ${PROJECT_SOURCE_DIR}/client/cpp/calls.cc)
   target_link_libraries(lossd_engine_tests PRIVATE lossd_wire GTest::gmock GTest::gtest_main)
   set_target_properties(lossd_engine_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 endif()

@@ -90,6 +90,43 @@ TEST_P(EngineTest, TakesNoMoreThanItsWorkspaceAndGradients) {
   EXPECT_EQ(meter_->held, 0);
 }
 
+// No padding that a GEMM reads may be left unwritten, so the width is not a whole number of packs.
+TEST_P(EngineTest, TheFp8PlanTakesNoMoreThanItsWorkspaceAndGradients) {
+  if (!backend_->MultipliesFp8()) GTEST_SKIP() << "needs a GPU with FP8";
+  constexpr int64_t kRagged = 75;
+  request_.inputs["_input"] = Put(Random(DType::kF32, {kRows, kRagged}, 1));
+  request_.inputs["lin_weight"] = Put(Random(DType::kF32, {kVocab, kRagged}, 2));
+  for (const bool trains_head : {true, false}) {
+    if (!trains_head) request_.gradients = {{"_input", DType::kF32}};
+    const std::vector<double> want = Backward(Engine().Forward(request_, context_));
+    Request request = request_;
+    request.fp8.emplace();
+    request.execution.set_plan(Execution::FP8);
+    const int64_t beside =
+        std::ssize(want) * 4 + 128 * kRows + 14 * kVocab + (GetParam().is_cpu() ? 0 : 32 << 20);
+    for (const int64_t workspace : {2'000'000, 16'000'000, 80'000'000}) {
+      meter_->peak = 0;
+      const Gradients gradients =
+          Engine(workspace)
+              .Forward(request, context_)
+              .step->Backward(request.inputs, {{"loss", Scalar(kRows)}}, context_);
+      EXPECT_EQ(gradients.report.plan(), Execution::FP8) << workspace;
+      double miss = 0;
+      double size = 0;
+      for (size_t i = 0; const auto& [name, tensor] : gradients.tensors) {
+        for (const double got : Get(tensor)) {
+          miss += (got - want[i]) * (got - want[i]);
+          size += want[i] * want[i];
+          ++i;
+        }
+      }
+      EXPECT_LT(std::sqrt(miss / size), 2.5e-3) << workspace;
+      EXPECT_LE(meter_->peak, workspace + beside) << workspace << ' ' << trains_head;
+    }
+  }
+  EXPECT_EQ(meter_->held, 0);
+}
+
 // Plans borrow the room of 16-bit gradients, and of the fp32 gradient of a weight that is cast.
 TEST_P(EngineTest, GivesBackTheRoomThatItBorrows) {
   if (GetParam().is_cpu()) GTEST_SKIP() << "needs a GPU";

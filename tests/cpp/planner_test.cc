@@ -199,6 +199,56 @@ TEST(PlannerTest, SamplesInChunksAfterAShortFirstOne) {
   EXPECT_FALSE(PlanSample(frozen, 0x1p-12, 100'000, {}));
 }
 
+// As Training, on a device whose FP8 GEMMs are twice as fast.
+Problem WithFp8(int64_t rows) {
+  Problem problem = Training(rows);
+  problem.device.fp8_speed = 2;
+  return problem;
+}
+
+int64_t DefaultForFp8(const Problem& p) {
+  return DefaultWorkspace(p.gradient_bytes, 0, false, {}) + p.vocab * p.width;
+}
+
+bool PaysIn(const Problem& problem, int64_t workspace) {
+  return Fp8Pays(problem, PlanFp8(problem, workspace, {}).value(),
+                 PlanStep(problem, workspace, {}));
+}
+
+TEST(PlannerTest, Fp8KeepsAsMuchOfTheTailAsFits) {
+  const Problem problem = WithFp8(16'384);
+  EXPECT_EQ(PlanFp8(problem, DefaultForFp8(problem), {}).value().kept_cols, problem.vocab);
+  int64_t before = 0;
+  for (int64_t workspace = 512 * kMiB; workspace < 2400 * kMiB; workspace += 256 * kMiB) {
+    const Fp8Tiling tiling = PlanFp8(problem, workspace, {}).value();
+    EXPECT_GE(tiling.kept_cols, before);
+    EXPECT_LE(tiling.working_bytes, workspace);
+    EXPECT_LE(tiling.held_bytes, workspace + problem.hidden_gradient_bytes);
+    EXPECT_TRUE(PaysIn(problem, workspace)) << workspace / kMiB;
+    before = tiling.kept_cols;
+  }
+  EXPECT_GT(before, problem.vocab / 2);
+}
+
+TEST(PlannerTest, Fp8MultipliesAFrozenHeadInForwardAndQuantisesItOnce) {
+  Problem frozen = WithFp8(32'768);
+  frozen.weight_gradient = false;
+  frozen.weight_gradient_bytes = 0;
+  frozen.gradient_bytes = frozen.hidden_gradient_bytes;
+  const Fp8Tiling tiling = PlanFp8(frozen, DefaultForFp8(frozen), {}).value();
+  EXPECT_TRUE(tiling.multiplies);
+  EXPECT_GE(tiling.slice_cols, frozen.vocab);
+  EXPECT_TRUE(PaysIn(frozen, DefaultForFp8(frozen)));
+}
+
+TEST(PlannerTest, Fp8TakesAnyNumberOfRowsButDoesNotPayForFew) {
+  const Fp8Tiling many = PlanFp8(WithFp8(1'000'000), 512 * kMiB, {}).value();
+  EXPECT_EQ(many.kept_cols, 0);
+  EXPECT_LT(many.sweep.rows, 1'000'000);
+  EXPECT_LE(many.sweep.working_bytes, 512 * kMiB);
+  EXPECT_FALSE(PaysIn(WithFp8(256), 5120 * kMiB));
+}
+
 TEST(SizeTest, ReadsWhatPeopleWrite) {
   for (const char* text : {"1.5GiB", "1.5 gib", " 1536M ", "1.5Gi", "1610612736", "1610612736B"}) {
     EXPECT_EQ(ParseSize("size", text), 1536 * kMiB) << text;

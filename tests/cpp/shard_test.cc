@@ -72,8 +72,9 @@ class ShardTest : public GroupTest, public testing::WithParamInterface<v1::Execu
   ShardTest() {
     request_.execution.set_plan(GetParam());
     request_.execution.set_max_rows(3);
-    // Keeps every entry, so that it can be judged.
+    // Both keep every entry of so few exact, so that they can be judged.
     if (GetParam() == v1::Execution::SAMPLED) request_.sampling.emplace().set_threshold(0x1p-60);
+    if (GetParam() == v1::Execution::FP8) request_.fp8.emplace();
   }
 
   // The sum of two steps' weight gradients, then the hidden gradient.
@@ -140,7 +141,8 @@ TEST_P(ShardTest, ACancelledCallLeavesTheGroupInStep) {
 
 INSTANTIATE_TEST_SUITE_P(Under, ShardTest,
                          testing::Values(v1::Execution::KEEP, v1::Execution::ROW_CHUNKS,
-                                         v1::Execution::RECOMPUTE, v1::Execution::SAMPLED));
+                                         v1::Execution::RECOMPUTE, v1::Execution::SAMPLED,
+                                         v1::Execution::FP8));
 
 // The entries fit Forward's workspace but not Backward's, which shows only in the second chunk. A
 // rank that fails after that chunk has not noted it, while the others have.

@@ -34,7 +34,10 @@ std::vector<v1::ComputeRequest> ValidCalls() {
     v1::ComputeRequest sampled = message;
     sampled.mutable_call()->mutable_sampling()->set_threshold(0.1);
     sampled.mutable_call()->mutable_execution()->set_plan(v1::Execution::SAMPLED);
-    calls.push_back(std::move(sampled));
+    v1::ComputeRequest fp8 = message;
+    fp8.mutable_call()->mutable_fp8();
+    fp8.mutable_call()->mutable_execution()->set_plan(v1::Execution::FP8);
+    calls.insert(calls.end(), {sampled, fp8});
   }
   return calls;
 }

@@ -16,6 +16,7 @@ from draws import draw, plain_grpo
 from prometheus import Prometheus
 from scrapes import Watched
 from servers import wait_until
+from test_fp8 import fp8
 from test_sampling import sampled
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -39,10 +40,12 @@ def expression_of(title):
 
 
 def train(address):
-    """One step of each of four runs. Returns what GRPO's client was given."""
+    """One step of each of five runs. Returns what GRPO's client was given."""
     with lossd.connect(address, run="pairs"):
         draw("FusedLinearDPOLoss").run()
     with lossd.connect(address, run="sampled"), sampled():
+        plain_grpo().run()
+    with lossd.connect(address, run="fp8"), fp8():
         plain_grpo().run()
     with lossd.connect(address, run="reported"):
         lossd.report(tokens=100, clip_ratio=0.5, kl=-0.25, loss=math.nan)
@@ -75,7 +78,10 @@ def test_every_query_of_both_dashboards_returns_data(stack):
 
 def test_the_selectors_list_the_runs_and_servers(stack):
     server, prometheus, _ = stack
-    want = {"training": ["pairs", "policy", "reported", "sampled"], "service": [server.metrics]}
+    want = {
+        "training": ["fp8", "pairs", "policy", "reported", "sampled"],
+        "service": [server.metrics],
+    }
     for name, board in DASHBOARDS.items():
         query = board["templating"]["list"][1]["query"]
         series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", query).groups()

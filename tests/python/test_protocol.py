@@ -49,6 +49,12 @@ def test_a_unary_call_reports_what_sampling_traded(wire):
     assert report.HasField("relative_error")
 
 
+def test_a_unary_call_reports_what_fp8_traded(wire):
+    report = wire.call("Compute", {"call": CALL | {"fp8": {}, "execution": {"plan": "FP8"}}}).report
+    assert report.fp8.entries_per_row == 3
+    assert report.fp8.HasField("relative_error")
+
+
 def test_one_unary_call_gives_the_loss_and_gradients(wire):
     reply = wire.call("Compute", {"call": CALL, "as_values": True})
     assert list(reply.outputs["loss"].values) == pytest.approx([math.log(3)])

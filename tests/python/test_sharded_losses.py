@@ -11,6 +11,7 @@ import lossd
 import lossd.torch
 import test_accumulate
 import test_conformance
+import test_fp8
 import test_heads
 import test_numerics
 import test_sampling
@@ -55,7 +56,8 @@ def route(client):
 
 def borrowed(module, *names):
     """These tests of an unsharded server also run here, with this file's fixtures."""
-    globals().update({f"test_{name}": getattr(module, f"test_{name}") for name in names})
+    prefix = module.__name__
+    globals().update({f"{prefix}_{name}": getattr(module, f"test_{name}") for name in names})
 
 
 borrowed(
@@ -90,6 +92,18 @@ borrowed(
     "a_nan_row_shows_and_spares_the_other_rows",
     "nan_rows_without_a_gradient_spare_the_estimate",
     "no_gradient_and_no_rows",
+    "what_cannot_be_served_runs_exact_and_says_so_once",
+)
+borrowed(
+    test_fp8,
+    "conformance",
+    "the_estimate_is_within_a_factor_of_two",
+    "a_second_backward_is_in_fp8_too",
+    "a_noisy_step_gets_more_exact_entries",
+    "entries_are_counted",
+    "nan_and_infinity_reach_the_result_as_in_the_exact_mode",
+    "no_gradient_and_no_rows",
+    "sums_on_the_server",
     "what_cannot_be_served_runs_exact_and_says_so_once",
 )
 unwarned = test_sampling.unwarned

@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 import lossd
 import lossd.torch
 import sets
+import test_fp8
 from cases import DTYPES, Run, assert_close, relative_error
 from conftest import needs_gpu
 from draws import Sizes, draw, plain_grpo, plain_logprobs
@@ -192,6 +193,18 @@ def sampled(group, device):
 
 def test_the_sampled_plan_is_exact_when_it_keeps_every_entry(ranks):
     ranks(sampled)
+
+
+def in_fp8(group, device):
+    for layout, rows in enumerate(layouts(5003, group.size())):
+        case = test_fp8.flat(entropy=layout == 2).to(device, torch.float32)
+        for workspace in (300_000, 1_000_000, None):
+            with test_fp8.fp8(workspace=workspace):
+                test_fp8.check(case, whole(sharded(case, rows, group).run(), rows, group))
+
+
+def test_the_fp8_plan_whether_it_keeps_the_tail_or_not(ranks):
+    ranks(in_fp8)
 
 
 def wide_teacher(group, device):

@@ -174,6 +174,11 @@ void Trainer::ChooseAWay() {
   } else if (has_head && differentiates && Chance(0.1)) {
     request.execution.set_plan(v1::Execution::SAMPLED);
     request.sampling.emplace().set_threshold(0x1p-60);  // keeps every entry, so it can be judged
+  } else if (has_head && differentiates && Chance(0.2) &&
+             request.inputs.at(RolesOf(request.loss).model.hidden).dtype != DType::kF32) {
+    // Its error is within what a 16-bit type is allowed.
+    request.execution.set_plan(v1::Execution::FP8);
+    request.fp8.emplace();
   }
   const Result result = client_->Forward(request, context_);
   if (differentiates && Chance(0.03)) return Say("fault dropped graph");

@@ -28,13 +28,15 @@ Context Over(std::optional<PythonGroup>& group, Context context) {
 }
 
 nb::tuple Forward(Executor& executor, const nb::dict& loss, const nb::dict& execution,
-                  const nb::dict& sampling, const nb::dict& inputs,
+                  const nb::dict& modes, const nb::dict& inputs,
                   const std::map<std::string, int>& gradients, const Where& where,
                   Interrupts::Mode mode, nb::handle group) {
   Request request{.loss = {}, .inputs = Borrow(inputs)};
   Fill(request.loss, loss);
   Fill(request.execution, execution);
-  if (!sampling.empty()) Fill(request.sampling.emplace(), sampling);
+  if (modes.contains("sampling"))
+    Fill(request.sampling.emplace(), nb::cast<nb::dict>(modes["sampling"]));
+  if (modes.contains("fp8")) Fill(request.fp8.emplace(), nb::cast<nb::dict>(modes["fp8"]));
   for (const auto& [name, dtype] : gradients) request.gradients[name] = static_cast<DType>(dtype);
   std::optional<PythonGroup> ranks = GroupOf(group);
   const Result result = Unlocked(where, mode, [&](const Context& context) {

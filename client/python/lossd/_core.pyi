@@ -53,7 +53,7 @@ class Executor:
         self,
         loss: Message,
         execution: Message,
-        sampling: Message,
+        modes: Mapping[str, Message],  # "sampling", "fp8", both or neither
         inputs: Mapping[str, TensorView],
         gradients: Mapping[str, int],
         device: DeviceContext,

@@ -11,6 +11,7 @@ void Launch(CudaBackend& backend, const PackPicks& pack);
 void Launch(CudaBackend& backend, const WeighPicks& weigh);
 void Launch(CudaBackend& backend, const SortByColumn& sort);
 void Launch(CudaBackend& backend, const SparseProduct& product);
+void Launch(CudaBackend& backend, const ProductWithTail& product);
 void Launch(CudaBackend& backend, const AddSquare& add);
 
 }  // namespace lossd::cuda

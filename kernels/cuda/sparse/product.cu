@@ -6,6 +6,8 @@
 
 #include "kernels/cuda/sparse/launch.h"
 #include "kernels/cuda/sparse/rows.cuh"
+#include "kernels/cuda/team.cuh"
+#include "kernels/fp8/product.h"
 
 namespace lossd::cuda {
 namespace {
@@ -59,6 +61,11 @@ struct StripeSums {
     }
   }
 
+  __device__ __forceinline__ void Add(const TailProduct& tail, int64_t line) {
+#pragma unroll
+    for (int p = 0; p < kLanePacks; ++p) tail.AddTo<Team<false>>(packs[p], line, Column(p));
+  }
+
   // Returns this lane's part of the squared norm.
   __device__ __forceinline__ float Store(const SparseProduct& product, int64_t line) const {
     const Row out = product.out[product.out_rows != nullptr ? product.out_rows[line] : line];
@@ -77,9 +84,9 @@ struct StripeSums {
 };
 
 // A block's lines lie `groups` apart, as frequent tokens tend to be neighbours.
-template <bool kUsual>
+template <bool kUsual, class Product>
 __global__ void __launch_bounds__(kBlock, 3)
-    SumLines(const __grid_constant__ SparseProduct product, int groups) {
+    SumLines(const __grid_constant__ Product product, int groups) {
   __shared__ int32_t begins[kMostLines];
   __shared__ int32_t ends[kMostLines];
   __shared__ float parts[kWarps][kLanePacks * kPack][kWarp];
@@ -91,7 +98,8 @@ __global__ void __launch_bounds__(kBlock, 3)
   const int count = (static_cast<int>(lines.count) - group + groups - 1) / groups;
   const auto line_of = [&](int slot) { return group + int64_t{slot} * groups; };
   const auto is_long = [&](int slot) { return ends[slot] - begins[slot] > kLongLine; };
-  const auto finish = [&](int slot, const StripeSums<kUsual>& sums) {
+  const auto finish = [&](int slot, StripeSums<kUsual>& sums) {
+    if constexpr (std::is_same_v<Product, ProductWithTail>) sums.Add(product.tail, line_of(slot));
     const float square = WarpSum(sums.Store(product, line_of(slot)));
     if (OwnLane() == 0) squares[slot] = square;
   };
@@ -144,9 +152,8 @@ __global__ void __launch_bounds__(kBlock, 3)
   if (OwnLane() == 0) atomicAdd(product.square, static_cast<double>(square));
 }
 
-}  // namespace
-
-void Launch(CudaBackend& backend, const SparseProduct& product) {
+template <class Product>
+void LaunchProduct(CudaBackend& backend, const Product& product) {
   const Lines& lines = product.lines;
   if (lines.count == 0) return;
   constexpr int64_t kBlockEntries = 2048;
@@ -154,10 +161,17 @@ void Launch(CudaBackend& backend, const SparseProduct& product) {
       std::clamp<int64_t>(kBlockEntries * lines.count / (lines.entries + 1), kWarps, kMostLines);
   const int groups = CeilDiv(lines.count, each);
   const bool usual = product.source.InWholePacksOf(DType::kBF16) && product.rounding == DType::kF32;
-  const auto kernel = usual ? SumLines<true> : SumLines<false>;
+  const auto kernel = usual ? SumLines<true, Product> : SumLines<false, Product>;
   kernel<<<groups * CeilDiv(product.source.cols, kStripe), kBlock, 0, backend.stream()>>>(product,
                                                                                           groups);
   Check(cudaGetLastError(), "launching a sparse product");
+}
+
+}  // namespace
+
+void Launch(CudaBackend& backend, const SparseProduct& product) { LaunchProduct(backend, product); }
+void Launch(CudaBackend& backend, const ProductWithTail& product) {
+  LaunchProduct(backend, product);
 }
 
 }  // namespace lossd::cuda

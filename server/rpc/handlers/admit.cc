@@ -48,6 +48,7 @@ std::shared_ptr<OpenStep> AdmitStep(ServerCall& call, const v1::Call& message, c
   Request& request = open->request;
   request = {.loss = message.loss(), .inputs = {}, .execution = message.execution()};
   if (message.has_sampling()) request.sampling = message.sampling();
+  if (message.has_fp8()) request.fp8 = message.fp8();
   request.scores_only = message.scores_only() || message.has_shard();
   std::map<std::string, Tensor> to_convert;  // named heads that are wanted in another type
   for (const auto& [name, tensor] : message.inputs()) {

@@ -74,6 +74,10 @@ class ComputeHandler {
       *report.mutable_sampling() = gradients.report.sampling();
       report.set_plan(gradients.report.plan());
     }
+    if (gradients.report.has_fp8()) {
+      *report.mutable_fp8() = gradients.report.fp8();
+      report.set_plan(gradients.report.plan());
+    }
     call_.EndStage(&CallRecord::send_seconds);
     *report.mutable_stages() = call_.stages();
   }

@@ -110,7 +110,7 @@ class Call:
             replaced = f"{name}: head '{head.name}' has been replaced"
             self.warnings = [each for each in self.warnings if not each.startswith(replaced)]
             head._follow()
-        sampling.warn_if_exact(report["sampling"])
+        sampling.warn_if_exact(report)
         client.warn_of_bad_step(report["bad_step"])
         if self.trace:
             self.trace.forward.append(tracing.Report(**report))
@@ -189,7 +189,7 @@ class Call:
         results, report = backward(
             _tensors.views(prepared), _tensors.views(grad_outputs), context, client.interrupts()
         )
-        sampling.note_backward(report["sampling"])
+        sampling.note_backward(report)
         client.warn_of_bad_step(report["bad_step"])
         if self.trace:
             self.trace.backward.append(tracing.Report(**report))

@@ -23,6 +23,7 @@ class Report:
     stages: dict[str, float] | None = dataclasses.field(default=None, compare=False)
     sampling: dict[str, Any] | None = dataclasses.field(default=None, compare=False)
     bad_step: str = dataclasses.field(default="", compare=False)
+    fp8: dict[str, Any] | None = dataclasses.field(default=None, compare=False)
 
 
 @dataclasses.dataclass

@@ -1,0 +1,119 @@
+// One attempt at a Backward in FP8: all gradients, and an estimate of their error.
+#pragma once
+
+#include "engine/entries.h"
+#include "engine/plans/fp8/tail_rows.h"
+#include "engine/plans/plan.h"
+
+namespace lossd {
+
+// What Forward has done for the first columns of all rows.
+struct KeptTail {
+  TailRows rows;  // Their products with the weight have been added by the time that Run is called.
+  int64_t cols;
+  Fp8Scratch tail;                     // [rows, cols], unless only the hidden gradient is wanted
+  int64_t slice_cols;                  // of it, to transpose at a time
+  std::shared_ptr<const Event> split;  // behind the last Split, and if possible before the products
+};
+
+// Row i of the logits' gradient is factor_i * (its tail + its picks), plus its target's entry. Both
+// gradients are an FP8 GEMM of the tail plus a sparse product of the rest:
+//   dX_i = factor_i * (tail W)_i + (entries W)_i
+//   dW   = tail^T (factor * X)   + entries^T X
+// The vocabulary is walked in slices, first those that were kept and then those to recompute.
+class Fp8Gradients {
+ public:
+  struct Estimate {
+    double noise;     // the worst gradient's relative error from the 8 bits; NaN if it is unknown
+    double rounding;  // that from the compute type, which an exact step has too
+    int64_t entries;  // exact ones, over all ranks
+  };
+
+  // The selection must not be empty. It may have rows without a gradient, and must have all rows if
+  // any columns were kept. `widest` is the first rank's vocabulary.
+  Fp8Gradients(BackwardPass& pass, const Selection& selection, const Fp8Sweep& sweep,
+               const OperandScales& weight, int64_t widest);
+
+  // Writes all of `pass.gradients`, and waits. All ranks get the same estimate.
+  Estimate Run(std::optional<KeptTail> kept);
+
+  int64_t tiles() const { return tiles_; }
+  double flops() const { return flops_; }
+
+ private:
+  // Sums of squares, in units squared.
+  struct Squares {
+    double hidden = 0;
+    double weight = 0;
+    double bias = 0;
+  };
+
+  // Rows of the selection, while they are being walked.
+  struct Block {
+    TailRows rows;
+    std::vector<RowTally> tallies;  // as they stood when they were last fetched
+    // The hidden states in e4m3, if the weight's gradient is wanted.
+    std::optional<OperandScales> scales = std::nullopt;
+    Fp8Scratch hidden = {};
+  };
+
+  // Entries, row after row.
+  struct Listed {
+    DeviceArray<int32_t> starts;
+    DeviceArray<int32_t> rows;
+    DeviceArray<int32_t> columns;
+    DeviceArray<float> values;
+    Entries entries;
+  };
+
+  bool for_head() const { return weight_gradient_ || bias_gradient_; }
+  Block Open(TailRows rows, bool for_head) const;
+  void WalkAllRows(std::optional<KeptTail> kept);
+  void WalkBlocks();
+  // Recomputes one slice of a block, and adds it to the gradients that the flags name.
+  void Recompute(Block& block, RowView& hidden, int64_t first_col, bool for_hidden, bool for_head);
+
+  // The picks that the block has gained since its tallies were last fetched, or with `all` every
+  // one, and the targets among `cols`. Waits for `split`, but not for later work.
+  Listed List(Block& block, const Event& split, RowRange cols, bool all);
+  // For one slice of the head's gradients, in this order.
+  Fp8Scratch MultiplyTransposed(const Block& block, const Fp8Matrix& tail);
+  void FinishSlice(const Block& block, const Fp8Matrix& transposed, const Lines& exact,
+                   int64_t first_col);
+  // Once a block has seen its last slice.
+  void FinishHead(Block& block);
+  void FinishHidden(Block& block);
+  Estimate Judge();
+
+  BackwardPass& pass_;
+  Backend& backend_;
+  const BoundModel& model_;
+  const Selection& selection_;
+  const Fp8Sweep sweep_;
+  const OperandScales& weight_;
+  const int64_t widest_;
+  const std::unique_ptr<Backend> side_;
+
+  float unit_ = 1;  // a power of two that keeps the squares within fp32's range
+  // By row of the selection.
+  std::vector<Coefficients> coefficients_;
+  std::vector<float> factors_;  // in units
+  DeviceArray<float> device_factors_;
+  DeviceArray<int32_t> sources_;        // its row of the hidden states, or -1 if it has no gradient
+  DeviceArray<Coefficients> of_tiles_;  // scaled as SplitTail wants it; made on first use
+  RowOptions options_;
+
+  Matrix weight_gradient_;
+  Matrix bias_gradient_;
+  Scratch slice_products_;  // [slice, H] fp32: one block's GEMM
+  Scratch slice_sums_;      // likewise: the gradient from the blocks before
+
+  DeviceArray<Squares> signal_;
+  Squares noise_;
+  double entry_squares_ = 0;  // of the hidden gradient's rows, targets apart, in units squared
+  int64_t entries_ = 0;
+  int64_t tiles_ = 0;
+  double flops_ = 0;
+};
+
+}  // namespace lossd

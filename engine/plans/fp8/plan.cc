@@ -1,0 +1,167 @@
+// The plan that multiplies each row's small probabilities in FP8, and only its large ones exactly.
+//
+// Forward is exact. It splits each chunk's kept matrix, and keeps the picks and as many columns of
+// the tail as fit. For a frozen head it multiplies the tail at once, and keeps only the products.
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "engine/planner/choose.h"
+#include "engine/plans/fp8/gradients.h"
+
+namespace lossd {
+namespace {
+
+using v1::Execution;
+using v1::Fp8Report;
+
+// With bf16's own two roundings, of the picks and of the result, this stays under 3.5e-3.
+constexpr double kMostNoise = 2.5e-3;
+// A step that is up to so much noisier is tried once more, with a threshold that is so much lower.
+constexpr double kMendableNoise = 8 * kMostNoise;
+constexpr float kLowering = 16;
+
+// A kept tail has a line for every row. Those without a gradient are multiplied by 0.
+Selection AllRows(const Selection& selection, int64_t rows) {
+  Selection all{std::vector<int32_t>(rows), std::vector<RowGrad>(rows)};
+  std::iota(all.rows.begin(), all.rows.end(), 0);
+  for (int64_t i = 0; i < selection.size(); ++i) all.grads[selection.rows[i]] = selection.grads[i];
+  return all;
+}
+
+class Fp8Plan : public Plan {
+ public:
+  explicit Fp8Plan(const Fp8Tiling& tiling) : tiling_(tiling) {}
+
+  Work Forward(ForwardPass& pass) override {
+    const int64_t rows = pass.rows();
+    const bool keeps = tiling_.kept_cols > 0;
+    pass.EnqueueOutputs(keeps ? ScoreAndSplit(pass)
+                              : pass.scorer.Score({0, rows}, {}, tiling_.chunk_rows));
+    return {.plan = Execution::FP8,
+            .rows = rows,
+            .chunks = CeilDiv(rows, tiling_.chunk_rows),
+            .workspace_bytes = tiling_.working_bytes,
+            .flops = pass.ScoringFlops() + (tiling_.multiplies ? pass.GemmFlops(rows) : 0),
+            .held_bytes = keeps ? std::optional(tiling_.held_bytes) : std::nullopt,
+            .borrowed_bytes = pass.ProblemOf(rows).gradient_bytes};
+  }
+
+  std::optional<Work> Backward(BackwardPass& pass) override {
+    if (kept_) {
+      pass.MakeRoom(tiling_.working_bytes);
+      kept_->split = pass.backend.Record();
+    }
+    const bool multiplies = kept_ && !tiling_.multiplies && pass.Wants(pass.task.model.hidden);
+    const Selection& selection =
+        pass.Selected(multiplies ? Overlap([&] { MultiplyKept(pass); }) : nullptr);
+    Work work{Execution::FP8, selection.size()};
+    if (selection.size() == 0) {
+      kept_.reset();
+      Clear(pass.backend, pass.gradients.Open());
+      return work;
+    }
+    // The entropy's gradient is no multiple of a kept row.
+    if (std::ranges::any_of(selection.grads,
+                            [](const RowGrad& grad) { return grad.entropy != 0; })) {
+      kept_.reset();
+    }
+    if (!weight_) weight_ = OperandScales::OfWeight(pass.model());
+
+    Fp8Report::Obstacle obstacle = Fp8Report::WORKSPACE;
+    for (const float fraction : {kFp8Fraction, kFp8Fraction / kLowering}) {
+      const std::optional<Fp8Gradients::Estimate> estimate = Attempt(pass, fraction, work);
+      if (!estimate) break;
+      if (estimate->noise <= kMostNoise) {
+        work.fp8.emplace().set_entries_per_row(static_cast<double>(estimate->entries) / work.rows);
+        work.fp8->set_relative_error(std::hypot(estimate->noise, estimate->rounding));
+        return work;
+      }
+      pass.gradients.Discard();
+      obstacle = Fp8Report::INACCURATE;
+      if (!(estimate->noise <= kMendableNoise)) break;
+    }
+    pass.fp8.obstacle = obstacle;
+    return std::nullopt;
+  }
+
+ private:
+  Pending ScoreAndSplit(ForwardPass& pass) {
+    const BoundModel& model = pass.model();
+    const int64_t rows = pass.rows();
+    const int64_t cols = std::min(tiling_.kept_cols, model.weight.rows);
+    const Fp8Sweep& sweep = tiling_.sweep;
+    weight_ = OperandScales::OfWeight(model);
+    kept_ = KeptTail{
+        {model, {0, rows}, sweep.fraction, sweep.slots, pass.Wants(pass.task.model.hidden)},
+        tiling_.kept_cols,
+        {pass.backend, tiling_.multiplies ? tiling_.chunk_rows : rows, cols},
+        tiling_.slice_cols,
+        nullptr};
+    // Each chunk reads all of the weight, so that is quantised only once if it fits.
+    const Fp8Scratch whole = tiling_.multiplies && tiling_.slice_cols >= cols
+                                 ? weight_->QuantiseWeight(model, 0, cols)
+                                 : Fp8Scratch();
+    const Scratch room(pass.backend, model.weight.dtype, tiling_.chunk_rows, cols);
+    Pending scores;
+    for (int64_t row = 0; row < rows; row += tiling_.chunk_rows) {
+      const Matrix chunk = room.Rows(0, std::min(tiling_.chunk_rows, rows - row));
+      scores.Append(pass.scorer.Score({row, row + chunk.rows}, chunk, chunk.rows));
+      const Fp8Matrix tail = kept_->tail.Rows(tiling_.multiplies ? 0 : row, chunk.rows);
+      kept_->rows.Split(model, *weight_, chunk, pass.scorer.latest_stats(), row, 0, tail);
+      if (whole) {
+        kept_->rows.Multiply(pass.backend, tail, whole, row, 0);
+      } else if (tiling_.multiplies) {
+        MultiplySlices(model, tail, row);
+      }
+    }
+    if (tiling_.multiplies) kept_->tail = {};
+    return scores;
+  }
+
+  // This needs no row gradient, so a GPU does it while the host computes those.
+  void MultiplyKept(const Pass& pass) { MultiplySlices(pass.model(), kept_->tail, 0); }
+
+  void MultiplySlices(const BoundModel& model, const Fp8Matrix& tail, int64_t first_row) {
+    for (int64_t col = 0; col < tail.cols; col += tiling_.slice_cols) {
+      const int64_t cols = std::min(tiling_.slice_cols, tail.cols - col);
+      kept_->rows.Multiply(model.backend, tail.Cols(col, cols),
+                           weight_->QuantiseWeight(model, col, cols), first_row, col);
+    }
+  }
+
+  // Uses up what was kept. Nothing if the workspace is too small.
+  std::optional<Fp8Gradients::Estimate> Attempt(BackwardPass& pass, float fraction, Work& work) {
+    const Selection rows = kept_ ? AllRows(pass.Selected(), pass.rows()) : pass.Selected();
+    const int64_t widest = Agreed(pass.context.votes, pass.model().weight.rows);
+    std::optional<Fp8Sweep> sweep = tiling_.sweep;
+    if (!kept_) {
+      Problem problem = pass.ProblemOf(rows.size());
+      if (pass.gradients.has_hidden()) problem.hidden_gradient_bytes = 0;
+      sweep = Agreed(pass.context.votes,
+                     PlanFp8Sweep(problem, fraction, pass.workspace_bytes, pass.execution));
+      if (!sweep) return std::nullopt;
+      pass.MakeRoom(sweep->working_bytes);
+    }
+    const bool multiplied = kept_ && tiling_.multiplies;
+    work.workspace_bytes = kept_ ? tiling_.working_bytes : sweep->working_bytes;
+    Fp8Gradients gradients(pass, rows, *sweep, *weight_, widest);
+    const Fp8Gradients::Estimate estimate = gradients.Run(std::exchange(kept_, std::nullopt));
+    work.chunks += std::max<int64_t>(gradients.tiles(), 1);
+    work.flops += gradients.flops() + (multiplied ? 0 : pass.GradientFlops(rows.size()));
+    return estimate;
+  }
+
+  const Fp8Tiling tiling_;
+  std::optional<OperandScales> weight_;
+  std::optional<KeptTail> kept_;
+};
+
+}  // namespace
+
+std::unique_ptr<Plan> MakeFp8Plan(const Fp8Tiling& tiling) {
+  return std::make_unique<Fp8Plan>(tiling);
+}
+
+}  // namespace lossd

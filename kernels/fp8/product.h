@@ -1,0 +1,41 @@
+// Joins the tail's GEMM with the product of the exact entries, so that the sum is rounded once.
+#pragma once
+
+#include "kernels/fp8/operand.h"
+#include "kernels/fp8/tail.h"
+#include "kernels/sparse/kernels.h"
+
+namespace lossd {
+
+// The tail's part of a gradient, line by line:
+//   unit * factors[line] * (gemm[line] * scales / kTailScale + its shares' sum * means)
+//     + earlier[line]
+struct TailProduct {
+  Matrix gemm;  // [lines, features] fp32
+  FeatureScales features;
+  float unit;
+  const float* factors;     // [lines], or null for ones
+  const RowTally* tallies;  // [lines], or null if the means are 0
+  Matrix earlier;           // or absent; may be the output
+
+  template <class Team>
+  LOSSD_HD void AddTo(Pack& sums, int64_t line, int first) const {
+    const Pack products = Team::Load(gemm[line], first);
+    const Pack scales = Team::Load(features.scales[0], first);
+    const Pack means = Team::Load(features.means[0], first);
+    const Pack before = Team::Load(earlier[line], first);
+    const float factor = factors != nullptr ? unit * factors[line] : unit;
+    const float shares = tallies != nullptr ? tallies[line].tail.shares : 0;
+    LOSSD_UNROLL
+    for (int i = 0; i < kPack; ++i) {
+      sums[i] += factor * (products[i] / kTailScale * scales[i] + shares * means[i]) + before[i];
+    }
+  }
+};
+
+// A SparseProduct whose sums also get the tail's part.
+struct ProductWithTail : SparseProduct {
+  TailProduct tail;
+};
+
+}  // namespace lossd

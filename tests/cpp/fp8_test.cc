@@ -1,0 +1,120 @@
+// The 8-bit formats, and the kernels that lay their matrices out and multiply them.
+
+#include "engine/plans/fp8/operands.h"
+#include "kernels/fp8/transpose.h"
+#include "tests/cpp/helpers.h"
+
+namespace lossd {
+namespace {
+
+TEST(Fp8FormatTest, BytesMeanWhatTheyDoToATensorCore) {
+  EXPECT_EQ(E4M3::Decode(0x7e), kLargestE4M3);
+  EXPECT_EQ(E4M3::Decode(0x38), 1);
+  EXPECT_EQ(E4M3::Decode(0x81), -E4M3::kSubnormalStep);
+  // e5m2 is the upper half of fp16.
+  for (uint32_t byte = 0; byte < 256; ++byte) {
+    if ((byte & 0x7f) >= 0x7c) continue;
+    EXPECT_EQ(E5M2::Decode(byte), FromF16(byte << 8)) << byte;
+  }
+}
+
+template <class Format>
+void ExpectUnbiased(uint32_t largest) {
+  for (uint32_t byte = 0; byte < largest; ++byte) {
+    for (const float part : {0.0f, 0.25f, 0.875f}) {
+      const float value = -std::lerp(Format::Decode(byte), Format::Decode(byte + 1), part);
+      double sum = 0;
+      for (uint32_t dither = 0; dither < 256; ++dither) {
+        const uint32_t rounded = Format::Encode(value, dither);
+        ASSERT_TRUE(rounded == (0x80 | byte) || rounded == (0x80 | (byte + 1))) << value;
+        sum += Format::Decode(rounded);
+      }
+      ASSERT_EQ(sum / 256, value);
+    }
+  }
+  EXPECT_EQ(Format::Encode(Format::Decode(largest), 255), largest);
+}
+
+TEST(Fp8FormatTest, RoundsToANeighbourWithoutBiasDownToTheSubnormals) {
+  ExpectUnbiased<E4M3>(0x7e);
+  ExpectUnbiased<E5M2>(0x78);
+}
+
+class Fp8KernelTest : public DeviceTest {
+ protected:
+  // Small whole numbers, so that every sum is exact.
+  static float ValueAt(int64_t row, int64_t col) { return DitherAt(7, row, col) % 5 - 2.0f; }
+
+  template <class Format>
+  Fp8Scratch Filled(int64_t rows, int64_t cols) {
+    Fp8Scratch out(*backend_, rows, cols);
+    std::vector<uint8_t> bytes(rows * out.stride);
+    for (int64_t i = 0; i < rows * cols; ++i) {
+      bytes[i / cols * out.stride + i % cols] = Format::Encode(ValueAt(i / cols, i % cols), 0);
+    }
+    backend_->Upload(out.data, bytes.data(), std::ssize(bytes));
+    return out;
+  }
+
+  std::vector<uint8_t> BytesOf(const Fp8Matrix& matrix) {
+    std::vector<uint8_t> bytes(matrix.rows * matrix.stride);
+    backend_->Download(bytes.data(), matrix.data, std::ssize(bytes));
+    return bytes;
+  }
+};
+LOSSD_ON_EACH_DEVICE(Fp8KernelTest);
+
+TEST_P(Fp8KernelTest, TransposesRaggedMatricesAndPadsThemWithZeros) {
+  for (const auto& [rows, cols] : {std::pair{1, 1}, {16, 16}, {131, 70}, {5, 300}}) {
+    const Fp8Scratch out = Filled<E5M2>(cols, RoundUp(rows, kFp8Alignment));
+    backend_->Run(TransposeBytes{Filled<E5M2>(rows, cols), out.Cols(0, rows)});
+    const std::vector<uint8_t> bytes = BytesOf(out);
+    for (int64_t i = 0; i < cols * out.cols; ++i) {
+      const auto [col, row] = std::pair(i / out.cols, i % out.cols);
+      ASSERT_EQ(E5M2::Decode(bytes[col * out.stride + row]), row < rows ? ValueAt(row, col) : 0);
+    }
+  }
+}
+
+TEST_P(Fp8KernelTest, QuantisesEachFeatureWithinAStepWhateverItsScale) {
+  constexpr int kRows = 150;
+  constexpr int kCols = 21;
+  Tensor values = Random(DType::kF32, {kRows, kCols}, 1);
+  auto* data = static_cast<float*>(values.data);
+  for (int i = 0; i < kRows * kCols; ++i) data[i] = std::ldexp(data[i], 3 * (i % kCols) - 30);
+  const Tensor on_device = Put(values);
+  const Term rows{MatrixOf(on_device)};
+  const OperandScales scales = OperandScales::OfHidden(*backend_, rows, kRows);
+  const Fp8Scratch out = scales.QuantiseHidden(*backend_, rows, 0);
+  const std::vector<uint8_t> bytes = BytesOf(out);
+  std::vector<float> scale(out.rows);
+  backend_->Download(scale.data(), scales.features().scales.data, kCols * sizeof(float));
+  for (int64_t i = 0; i < out.rows * out.depth(); ++i) {
+    const auto [col, row] = std::pair(i / out.depth(), i % out.depth());
+    const float got = E4M3::Decode(bytes[col * out.stride + row]);
+    const float want = row < kRows && col < kCols ? data[row * kCols + col] / scale[col] : 0;
+    ASSERT_NEAR(got, want, want != 0 ? std::fabs(want) / 8 + E4M3::kSubnormalStep : 0);
+  }
+}
+
+// Each size in turn is past the CPU's panel.
+TEST_P(Fp8KernelTest, MultipliesRaggedMatricesAndAccumulates) {
+  if (!backend_->MultipliesFp8()) GTEST_SKIP() << "needs a GPU with FP8";
+  for (const auto [m, n, k] : {std::array{2100, 3, 5}, {3, 2100, 37}, {1, 20, 2100}}) {
+    const Fp8Scratch tail = Filled<E5M2>(m, k);
+    const Fp8Scratch operand = Filled<E4M3>(RoundUp(n, kFp8Alignment), k);
+    const Scratch out(*backend_, DType::kF32, m, n);
+    for (const bool accumulate : {false, true})
+      backend_->RunFp8Gemm({tail, operand, out, accumulate});
+    std::vector<float> got(m * out.stride);
+    backend_->Download(got.data(), out.data, out.bytes());
+    for (int i = 0; i < m * n; ++i) {
+      float want = 0;
+      for (int at = 0; at < k; ++at) want += 2 * ValueAt(i / n, at) * ValueAt(i % n, at);
+      ASSERT_EQ(got[i / n * out.stride + i % n], want) << m << ' ' << n << ' ' << k;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace lossd
