@@ -65,9 +65,12 @@ asan: system
 	build/address/lossd_tests --gtest_brief=1
 
 # oneDNN is not instrumented, so it gets one thread.
+tsan: export OMP_NUM_THREADS = 1
+tsan: export TSAN_OPTIONS = suppressions=tests/cpp/tsan.supp external_symbolizer_path=/usr/bin/llvm-symbolizer
 tsan: system
-	$(call instrumented,thread,lossd_engine_tests)
-	OMP_NUM_THREADS=1 build/thread/lossd_engine_tests --gtest_brief=1
+	$(call instrumented,thread,lossd_engine_tests lossd_client_tests)
+	build/thread/lossd_engine_tests --gtest_brief=1
+	build/thread/lossd_client_tests --gtest_brief=1
 
 fuzz: system
 	$(call instrumented,address,$(fuzzers))

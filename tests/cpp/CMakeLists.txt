@@ -14,10 +14,13 @@ foreach(version 22602 22700)
   add_dependencies(lossd_tests fake_nccl_${version})
 endforeach()
 
-# Without gRPC, whose locks TSan cannot see in a library that was built without it.
+# tsan.supp says what TSan cannot see.
 if(LOSSD_SANITIZE STREQUAL thread)
   add_executable(lossd_engine_tests engine_test.cc fp8_test.cc kernels_test.cc planner_test.cc
                                     threads_test.cc ${PROJECT_SOURCE_DIR}/client/cpp/calls.cc)
-  target_link_libraries(lossd_engine_tests PRIVATE lossd_wire GTest::gmock GTest::gtest_main)
-  set_target_properties(lossd_engine_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+  target_link_libraries(lossd_engine_tests PRIVATE lossd_store GTest::gmock GTest::gtest_main)
+  add_executable(lossd_client_tests client_threads_test.cc)
+  target_link_libraries(lossd_client_tests PRIVATE lossd_rpc lossd_client GTest::gmock GTest::gtest_main)
+  set_target_properties(lossd_engine_tests lossd_client_tests
+                        PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 endif()

@@ -3,6 +3,8 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <future>
+
 #include "kernels/arrays.h"
 #include "lossd/error.h"
 #include "tests/cpp/samples.h"
@@ -13,6 +15,14 @@ inline auto FailsWith(Code code, const std::string& text) {
   return testing::Throws<Error>(
       testing::AllOf(testing::Property(&Error::code, code),
                      testing::Property(&Error::what, testing::HasSubstr(text))));
+}
+
+inline constexpr int kThreads = 4;
+
+inline void OnEachThread(const std::function<void(int)>& work) {
+  std::array<std::future<void>, kThreads> threads;
+  for (int i = 0; i < kThreads; ++i) threads[i] = std::async(std::launch::async, work, i);
+  for (std::future<void>& thread : threads) thread.get();
 }
 
 // Runs each test on the CPU and, if there is one, on the GPU.

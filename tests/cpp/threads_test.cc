@@ -11,14 +11,6 @@
 namespace lossd {
 namespace {
 
-constexpr int kThreads = 4;
-
-void OnEachThread(const std::function<void(int)>& work) {
-  std::array<std::future<void>, kThreads> threads;
-  for (int i = 0; i < kThreads; ++i) threads[i] = std::async(std::launch::async, work, i);
-  for (std::future<void>& thread : threads) thread.get();
-}
-
 TEST(ThreadsTest, StepsAreEvictedAndDroppedWhileOthersRun) {
   Engine engine(100'000);  // for at most five of the steps
   std::atomic<int> evicted = 0;
