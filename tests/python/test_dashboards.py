@@ -121,7 +121,7 @@ def test_the_manual_and_the_alerts_name_only_real_metrics_and_the_manual_all(sta
         text = stack[0].scrape().text + sharded.scrape().text
     families = set(re.findall(r"^# TYPE (lossd_\w+)", text, re.MULTILINE))
     manual = (ROOT / "docs/metrics.md").read_text()
-    listed = set(re.findall(r"`(lossd_[a-z_]+)`", manual))
+    listed = set(re.findall(r"`(lossd_[a-z0-9_]+)`", manual))
     for quantity in re.findall(r"^\| `(lossd_\w+)` \| (?:yes|no) ", manual, re.MULTILINE):
         listed |= {f"{quantity}_sum_total", f"{quantity}_weight_total"}
     assert listed == families
