@@ -1,5 +1,6 @@
 """Runs the real `lossd` program for tests."""
 
+import contextlib
 import os
 import re
 import signal
@@ -7,6 +8,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from pathlib import Path
 
 import torch
 
@@ -19,6 +21,20 @@ def wait_until(condition, seconds=30):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.01)
     return result
+
+
+def pause(pid):
+    """Returns once every thread has stopped. SIGSTOP reaches one thread first, and until the
+    scheduler runs that one, the others can serve a whole call."""
+
+    def stopped():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # A thread has ended.
+            stats = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/stat")]
+            return {stat.rpartition(")")[2].split()[0] for stat in stats} == {"T"}
+        return False
+
+    os.kill(pid, signal.SIGSTOP)
+    wait_until(stopped)
 
 
 def free_port():
@@ -59,9 +75,15 @@ class Server:
         with open(self._log.name) as file:
             return file.read()
 
+    def pause(self):
+        pause(self.process.pid)
+
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)
+
     def stop(self, how=signal.SIGTERM):
         self.process.send_signal(how)
-        self.process.send_signal(signal.SIGCONT)
+        self.resume()
         return self.process.wait(60)
 
     def __enter__(self):
@@ -70,7 +92,7 @@ class Server:
     def __exit__(self, *exception):
         # A step that the test has left open would hold the server for its whole drain.
         self.process.terminate()
-        self.process.send_signal(signal.SIGCONT)
+        self.resume()
         try:
             self.process.wait(2)
         except subprocess.TimeoutExpired:

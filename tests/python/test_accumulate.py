@@ -188,10 +188,10 @@ def test_a_backward_that_timed_out_spoils_the_sum():
     ):
         model(0).backward()
         loss = model(1)
-        server.process.send_signal(signal.SIGSTOP)
+        server.pause()
         with pytest.raises(lossd.Error, match="did not answer in time"):
             loss.backward(retain_graph=True)
-        server.process.send_signal(signal.SIGCONT)
+        server.resume()
         with pytest.raises(lossd.Error, match="was lost, as an earlier call failed"):
             loss.backward()
 

@@ -131,7 +131,7 @@ def test_replicas_that_are_down_are_passed_over_and_all_are_named(fleet):
 
 
 def test_a_replica_that_hangs_or_is_full_is_passed_over(fleet):
-    fleet[0].process.send_signal(signal.SIGSTOP)
+    fleet[0].pause()
     with Server("--max-leases", "1") as full, lossd.Client(full.address):
         client = lossd.Client([fleet.addresses[0], full.address, fleet.addresses[1]])
         assert client.replica == fleet.addresses[1]

@@ -214,11 +214,11 @@ def test_threads_share_a_client_or_the_engine(device, route):
 
 def test_a_stalled_server_times_out_and_then_serves_again():
     with Server() as server, lossd.connect(server.address, timeout=1):
-        server.process.send_signal(signal.SIGSTOP)
+        server.pause()
         with pytest.raises(lossd.Error, match="did not answer in time") as raised:
             plain_grpo().run()
         assert raised.value.code == "deadline_exceeded"
-        server.process.send_signal(signal.SIGCONT)
+        server.resume()
         plain_grpo().check()
 
 
@@ -232,14 +232,14 @@ def press_ctrl_c_soon():
 def test_ctrl_c_ends_a_wait_for_the_server(in_backward, own_client, device):
     case = plain_grpo().to(device, torch.float32)
     loss, _ = case.call(case.leaves())
-    own_client.server.process.send_signal(signal.SIGSTOP)
+    own_client.server.pause()
     press_ctrl_c_soon()
     with pytest.raises(KeyboardInterrupt):  # noqa: PT012
         try:
             loss.backward() if in_backward else case.run()
         finally:
             time.sleep(0.1)  # Python raises once autograd's thread has given up.
-    own_client.server.process.send_signal(signal.SIGCONT)
+    own_client.server.resume()
     del loss
     case.check()
     own_client.wait_for(steps=0, kept_bytes=0)

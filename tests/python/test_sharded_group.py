@@ -16,7 +16,7 @@ import lossd
 import lossd.torch
 from draws import plain_grpo
 from lossd._command import PROGRAM
-from servers import Server, devices, free_port, run_lossd, wait_until
+from servers import Server, devices, free_port, pause, run_lossd, wait_until
 
 SECRET = "a secret of the tests' own"
 
@@ -105,7 +105,7 @@ def test_a_rank_that_is_lost_in_mid_request(how, phase, device):
             health = pool.submit(strike, lambda: "all_gather" in str(client.status()))
         else:
             call = score().sum().backward
-            os.kill(others[-1], signal.SIGSTOP)
+            pause(others[-1])
             health = pool.submit(strike, lambda: client.status()["steps"] == 0)
         with pytest.raises(lossd.Error) as failure:
             call()
@@ -135,7 +135,7 @@ def test_no_rank_outlives_a_killed_leader():
     with Server(device="cpu,cpu,cpu") as server:
         others = ranks_of(server.process)
         assert len(others) == 2
-        os.kill(others[0], signal.SIGSTOP)
+        pause(others[0])
         server.stop(signal.SIGKILL)
         wait_until(lambda: all(map(gone, others)))
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import signal
 import threading
 
 import pytest
@@ -34,15 +33,15 @@ def connect(server, **options):
 @contextlib.contextmanager
 def stalled(server):
     """Fails if the block could end only once the stall had."""
-    resumed = threading.Timer(20, server.process.send_signal, [signal.SIGCONT])
-    server.process.send_signal(signal.SIGSTOP)
+    resumed = threading.Timer(20, server.resume)
+    server.pause()
     resumed.start()
     try:
         yield
         assert resumed.is_alive()
     finally:
         resumed.cancel()
-        server.process.send_signal(signal.SIGCONT)
+        server.resume()
 
 
 def clog():

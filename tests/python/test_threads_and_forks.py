@@ -133,12 +133,12 @@ def test_a_handler_that_is_set_during_another_thread_s_call_stays():
         lossd.connect(server.address),
         ThreadPoolExecutor(1) as pool,
     ):
-        server.process.send_signal(signal.SIGSTOP)
+        server.pause()
         call = pool.submit(case.run)
         time.sleep(0.3)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.raise_signal(signal.SIGINT)
-        server.process.send_signal(signal.SIGCONT)
+        server.resume()
         case.check(call.result())
         with open("/proc/self/status") as status:
             ignored = next(line.split()[1] for line in status if line.startswith("SigIgn"))
@@ -192,7 +192,7 @@ def test_a_signal_handler_may_call_lossd_or_fork_during_a_call():
         answers.append(in_a_child(case.run))
         with pytest.raises(lossd.Error, match="from a signal handler"):
             loss.backward(retain_graph=True)
-        server.process.send_signal(signal.SIGCONT)
+        server.resume()
         with torch.enable_grad():
             case.check()
 
@@ -201,9 +201,11 @@ def test_a_signal_handler_may_call_lossd_or_fork_during_a_call():
         inputs = case.leaves()
         outputs = flatten(case.call(inputs))
         loss = outputs[0]
-        server.process.send_signal(signal.SIGSTOP)
-        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+        server.pause()
+        alarm = threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGUSR1))
+        alarm.start()
         loss.backward(retain_graph=True)
+        alarm.cancel()  # Without the handler, the signal would kill pytest.
     signal.signal(signal.SIGUSR1, before)
     assert answers == ["failed_precondition"]
     case.check(Run(outputs, {name: inputs[name].grad for name in case.trained}))

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import os
 import resource
-import signal
 import socket
 import subprocess
 import sys
@@ -285,8 +284,8 @@ def test_a_forward_can_run_beside_the_trainer(device, route):
 
 def test_submit_returns_while_the_server_is_busy(own_client, device):
     case = plain_logprobs().to(device, torch.float32)
-    own_client.server.process.send_signal(signal.SIGSTOP)
+    own_client.server.pause()
     pending = lossd.torch.submit(lossd.torch.logprobs, **case.inputs)
     assert not pending.done()
-    own_client.server.process.send_signal(signal.SIGCONT)
+    own_client.server.resume()
     assert torch.equal(pending.result().logp, case.call(case.inputs).logp)
