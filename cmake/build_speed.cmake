@@ -20,6 +20,8 @@ function(share_work_between_files)
   foreach(name base cli client load rpc shard soak store telemetry tests wire)
     if(TARGET lossd_${name})
       set_target_properties(lossd_${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+      # GCC takes the included sources for headers, where an anonymous namespace would be a fault.
+      target_compile_options(lossd_${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
     endif()
   endforeach()
 

@@ -39,7 +39,7 @@ class ClientThreadsTest : public testing::TestWithParam<Transport> {
 TEST_P(ClientThreadsTest, StepsAreRunDroppedAndInterruptedSideBySide) {
   OnEachThread([&](int thread) {
     for (int turn = 0; turn < 3; ++turn) {
-      std::future<Result> dropped = client_.ForwardAsync(request_, {});
+      [[maybe_unused]] const std::future<Result> dropped = client_.ForwardAsync(request_, {});
       std::atomic<int> polls = 0;
       try {
         EXPECT_EQ(Step(client_, {.interrupted = [&] { return ++polls > 3 * thread + turn; }}),
