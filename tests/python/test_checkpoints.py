@@ -357,6 +357,36 @@ def test_a_hub_cache_of_which_only_the_head_was_downloaded(put, tmp_path):
     assert value_of(put(snapshot)) == value_of(put(model)) == 5
 
 
+def test_a_bias_that_the_index_leaves_out_counts_as_in_transformers(put, tmp_path):
+    config = transformers.AutoConfig.for_model("phi", **SIZES)
+    saved = transformers.AutoModelForCausalLM.from_config(config)
+    saved.lm_head.bias.data.normal_()
+    saved.save_pretrained(tmp_path, max_shard_size="10KB")
+    path = tmp_path / "model.safetensors.index.json"
+    index = json.loads(path.read_text())
+    assert index["weight_map"].pop("lm_head.bias") in index["weight_map"].values()
+    path.write_text(json.dumps(index))
+
+    head = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).lm_head
+    assert torch.equal(head.bias, saved.lm_head.bias)
+    hidden, ids = torch.randn(5, head.in_features), torch.arange(5)
+    want = head(hidden).detach().log_softmax(-1)[ids, ids]
+    assert_close(lossd.torch.logprobs(hidden, put(tmp_path), ids).logp, want, what="logp")
+
+
+def test_other_tensors_that_the_index_leaves_out_count_too(put, tmp_path):
+    def load(name, config=None, **tensors):
+        folder = checkpoint(tmp_path / name, config, wte__weight=matrix(2), **tensors)
+        (folder / "model.safetensors").rename(folder / "1.safetensors")
+        (folder / "2.safetensors").write_text("a Git LFS pointer")
+        write_index(folder, wte="1.safetensors", layer="2.safetensors")
+        return put(folder)
+
+    tied = {"tie_word_embeddings": True}
+    assert value_of(load("a", tied, lm_head__weight=matrix(3))) == 3
+    assert "'prior' looks as if it changes the logits" in load("b", tied, prior=torch.ones(3))
+
+
 def test_an_index_cannot_lead_out_of_its_checkpoint(put, tmp_path):
     outside = checkpoint(tmp_path / "outside", lm_head__weight=matrix()) / "model.safetensors"
     folder = tmp_path / "model"

@@ -2,6 +2,7 @@
 
 #include <fstream>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <sstream>
 
 #include "kernels/arrays.h"
@@ -65,6 +66,7 @@ Files::Files(fs::path path) {
   folder_ = fs::absolute(path).parent_path();
   if (path.extension() == ".json") {
     NamingFile(path, [&] { ReadIndex(path); });
+    AddUnlistedTensors();
   } else {
     for (const auto& [name, entry] : HeaderOf(path)) files_[name] = path;
   }
@@ -92,6 +94,21 @@ void Files::ReadIndex(const fs::path& path) {
   }
 }
 
+// Transformers takes only the shards' names from an index, and loads all that they hold. So a head
+// or a bias that the index leaves out still makes the model's logits.
+void Files::AddUnlistedTensors() {
+  std::set<fs::path> shards;
+  for (const auto& [name, shard] : files_) shards.insert(shard);
+  for (const fs::path& shard : shards) {
+    try {
+      for (const auto& [name, entry] : HeaderOf(shard)) files_.try_emplace(name, shard);
+    } catch (const Error& error) {
+      // A shard that was not downloaded is refused only once one of its tensors is needed.
+      if (error.code() != Code::kInvalidArgument) throw;
+    }
+  }
+}
+
 std::optional<std::string> Files::ReadConfig() const {
   if (!fs::exists(fs::symlink_status(config_path()))) return std::nullopt;
   return NamingFile(config_path(), [&] { return TextOf(config_path()); });
@@ -105,6 +122,7 @@ std::vector<std::string> Files::Names() const {
 }
 
 Header Files::HeaderWith(const std::string& name) const {
+  if (!Has(name)) Refuse("gained '{}' while it was being read", name);
   const fs::path& path = files_.at(name);
   Header header = HeaderOf(path);
   if (!header.contains(name)) {

@@ -28,7 +28,7 @@ auto NamingFile(const std::filesystem::path& path, Read read) {
   }
 }
 
-// Opens a shard only when asked about one of its tensors, so the others need not be downloaded.
+// Needs a shard only when asked about one of its tensors, so the others need not be downloaded.
 class Files {
  public:
   // `path` is a safetensors file, an index, a folder with either, or a model in a hub cache.
@@ -52,6 +52,7 @@ class Files {
 
  private:
   void ReadIndex(const std::filesystem::path& path);
+  void AddUnlistedTensors();
 
   std::filesystem::path folder_;
   std::map<std::string, std::filesystem::path> files_;  // by tensor name
