@@ -23,14 +23,18 @@ def wait_until(condition, seconds=30):
     return result
 
 
+def stat_of(pid):
+    """The fields of a process's or thread's stat file, from its state on."""
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+
+
 def pause(pid):
     """Returns once every thread has stopped. SIGSTOP reaches one thread first, and until the
     scheduler runs that one, the others can serve a whole call."""
 
     def stopped():
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # A thread has ended.
-            stats = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/stat")]
-            return {stat.rpartition(")")[2].split()[0] for stat in stats} == {"T"}
+            return {stat_of(thread)[0] for thread in os.listdir(f"/proc/{pid}/task")} == {"T"}
         return False
 
     os.kill(pid, signal.SIGSTOP)

@@ -16,7 +16,7 @@ import lossd
 import lossd.torch
 from draws import plain_grpo
 from lossd._command import PROGRAM
-from servers import Server, devices, free_port, pause, run_lossd, wait_until
+from servers import Server, devices, free_port, pause, run_lossd, stat_of, wait_until
 
 SECRET = "a secret of the tests' own"
 
@@ -29,10 +29,6 @@ def ranks_of(process):
         return int(re.search(r"--rank=(\d+)", Path(f"/proc/{pid}/cmdline").read_text())[1])
 
     return sorted(map(int, found.stdout.split()), key=rank)
-
-
-def stat_of(pid):
-    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
 
 
 def gone(pid):
