@@ -58,6 +58,14 @@ LOSSD_HD uint16_t ToF16(float value) {
 #endif
 }
 
+LOSSD_HD uint32_t TwoF16(float low, float high) {
+#ifdef __CUDA_ARCH__
+  return BitCast<uint32_t>(__floats2half2_rn(low, high));
+#else
+  return ToF16(low) | uint32_t{ToF16(high)} << 16;
+#endif
+}
+
 // `value` as it reads back after being stored in a compute type.
 LOSSD_HD float RoundTo(DType dtype, float value) {
   if (dtype == DType::kBF16) return FromBf16(ToBf16(value));

@@ -25,7 +25,7 @@ using RowKernel = std::variant<
     const struct DistilTile*, const struct SoftLabelRows*, const struct SoftLabelTile*,
     const struct VariationRows*, const struct VariationGradient*, const Staged<ScoreLogits>*,
     const Staged<RefineRows>*, const Staged<DistilRows>*, const Staged<SoftLabelRows>*,
-    const struct SplitTail*, const struct SumTail*, const struct OperandNoise*>;
+    const struct SumTail*, const struct OperandNoise*>;
 using SparseKernel =
     std::variant<const struct DrawPicks*, const struct PackPicks*, const struct WeighPicks*,
                  const struct SortByColumn*, const struct SparseProduct*, const struct AddSquare*,
@@ -38,7 +38,7 @@ using SetKernel =
                  const struct WriteTop*>;
 using Fp8Kernel = std::variant<const struct MeasureFeatures*, const struct ChooseScales*,
                                const struct QuantiseTransposed*, const struct TransposeBytes*,
-                               const struct ListPicks*>;
+                               const struct SplitTail*, const struct ListPicks*>;
 
 class FusedKernels;
 struct Fp8Gemm;

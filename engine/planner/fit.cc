@@ -18,11 +18,6 @@ constexpr int64_t kShardedRows = 8192;
 constexpr int64_t kFormulasAway = 5;
 constexpr int64_t kStreamedFormulasAway = 1;
 
-// Rows whose hidden gradient fills the device once.
-int64_t WaveRows(const Problem& p) {
-  return 128 * std::max<int64_t>(p.device.wave_elements / 128 / (p.width - p.adapter_cols), 1);
-}
-
 // Rows in a block that is streamed. The transfer of the first block and of the last overlaps
 // nothing, but each block rereads the weight.
 int64_t StreamedRows(const Problem& p) {

@@ -80,20 +80,31 @@ struct Fp8Sweep {
   float fraction;
   int64_t slots;  // for one row's picks
   int64_t rows;   // With fewer than all, the hidden gradient takes a sweep of its own.
+  int64_t tile_rows;  // of those, whose logits are formed at a time
   int64_t cols;
   int64_t working_bytes;
 };
 
 struct Fp8Tiling {
   Fp8Sweep sweep;          // of all rows at once, if any columns are kept
-  int64_t chunk_rows = 0;  // scored and split at a time
+  int64_t chunk_rows = 0;  // split at a time
+  int64_t score_rows = 0;  // of those, scored at a time
   int64_t kept_cols = 0;   // that Forward splits
   int64_t slice_cols = 0;  // of those, multiplied at a time
-  bool multiplies =
-      false;  // Forward multiplies the tail by the weight, and keeps only the products
+  int64_t early_cols = 0;  // of those, multiplied while the host computes the outputs
+  bool in_gradient = false;  // The first of those are kept in the memory of the weight gradient.
+  // Forward multiplies the tail by the weight, and keeps only the products.
+  bool multiplies = false;
   int64_t held_bytes = 0;
   int64_t working_bytes = 0;
 };
+
+// The lines of a KeptTail that a weight gradient of so many `bytes` has room for.
+struct TailLines {
+  int64_t count;
+  int64_t stride;
+};
+TailLines LinesInGradient(int64_t rows, int64_t vocab, int64_t bytes);
 
 // Whether Backward is to visit only the rows' supports.
 bool PlansSparse(const Problem& problem, const v1::Execution& limits);

@@ -23,6 +23,11 @@ inline int64_t EvenPart(const Problem& p, int64_t total, int64_t most) {
                  p.device.tile);
 }
 
+// Rows of either gradient that fill the device once.
+inline int64_t WaveRows(const Problem& p) {
+  return 128 * std::max<int64_t>(p.device.wave_elements / 128 / (p.width - p.adapter_cols), 1);
+}
+
 inline int64_t KeptPerRow(const Problem& p) { return PaddedStride(p.vocab) * p.element_bytes; }
 inline int64_t SumsPerRow(const Problem& p) { return PaddedStride(p.width) * 4; }
 inline int64_t HiddenPerRow(const Problem& p) { return PaddedStride(p.width) * p.element_bytes; }

@@ -60,9 +60,11 @@ double Waste(const Problem& p, const Fp8Tiling& tiling) {
   const bool blocks = tiling.sweep.rows < p.rows;
   const double recomputed =
       (1 - 1.0 * tiling.kept_cols / p.vocab) * (blocks && for_head && p.hidden_gradient ? 2 : 1);
-  // Bytes to and from memory. Of an entry of the logits: splitting and transposing. Of the weight:
-  // measuring, quantising for each block or chunk, and its gradient's fp32 product.
-  const double of_entry = std::max(recomputed, 1.0) * (p.element_bytes + 1) + (for_head ? 2 : 0);
+  // Bytes to and from memory. Of an entry of the logits: splitting it, and transposing it if it was
+  // kept. Of the weight: measuring, quantising for each block or chunk, and its gradient's product.
+  const double kept = 1.0 * tiling.kept_cols / p.vocab;
+  const double of_entry = kept * (p.element_bytes + 1 + (for_head && p.hidden_gradient ? 2 : 0)) +
+                          recomputed * (p.element_bytes + gemms);
   const bool by_chunk = tiling.multiplies && tiling.slice_cols < p.vocab;
   const double passes = CeilDiv(p.rows, by_chunk ? tiling.chunk_rows : tiling.sweep.rows);
   const double of_weight =

@@ -1,6 +1,7 @@
 #include "engine/plans/gradient_buffers.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace lossd {
 
@@ -13,7 +14,11 @@ Matrix GradientBuffers::Output(const std::string& input) {
   const auto [entry, added] = result_.tensors.emplace(input, wanted_.at(input));
   Tensor& gradient = entry->second;
   if (added && context_.place && !gradient.slice) context_.place(input, gradient);
-  if (added && gradient.data == nullptr) gradient = Allocated(model_.backend, gradient);
+  const std::optional<Tensor> offered =
+      input == task_.model.weight ? std::exchange(offered_weight_, std::nullopt) : std::nullopt;
+  if (added && gradient.data == nullptr) {
+    gradient = offered ? *offered : Allocated(model_.backend, gradient);
+  }
   return MatrixOf(gradient);
 }
 

@@ -26,6 +26,10 @@ class GradientBuffers {
   SmallSinks Small();
   Sinks Open();
 
+  // For a plan that has allocated the weight gradient in Forward, to keep something in it. It is
+  // used unless the caller places the gradient elsewhere.
+  void OfferWeight(Tensor allocated) { offered_weight_ = std::move(allocated); }
+
   // Whether the hidden gradient has been allocated.
   bool has_hidden() const { return result_.tensors.contains(task_.model.hidden); }
 
@@ -51,6 +55,7 @@ class GradientBuffers {
   const TensorMap& wanted_;
   const EngineContext& context_;
   EngineGradients result_;
+  std::optional<Tensor> offered_weight_;
   Scratch hidden_sums_;
   Scratch bias_sums_;
   Scratch adapter_sums_;

@@ -26,7 +26,7 @@ target_compile_options(lossd_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90
 
 add_library(lossd_cuda MODULE
   backend.cc gemm.cc host_tasks.cc runtime.cc sharing.cc
-  convert.cu hash.cu row_kernels.cu sum_rows.cu fp8/items.cu
+  convert.cu hash.cu row_kernels.cu sum_rows.cu fp8/items.cu fp8/split.cu
   sets/dots.cu sets/items.cu sets/sort.cu sets/top.cu
   sparse/draw.cu sparse/product.cu sparse/sort.cu sparse/weigh.cu $<TARGET_OBJECTS:lossd_hopper>)
 set_target_properties(lossd_cuda PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

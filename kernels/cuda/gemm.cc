@@ -210,7 +210,6 @@ void CudaBackend::RunFp8Gemm(const Fp8Gemm& gemm) {
   static const auto multiply =
       reinterpret_cast<decltype(&cublasLtMatmul)>(Symbol("cublasLtMatmul"));
   if (!blas_scratch_) blas_scratch_ = Allocate(kScratchBytes);
-  const float alpha = 1;
   const float beta = gemm.accumulate ? 1 : 0;
   Fp8Layouts real(gemm);
   cublasStatus_t status = CUBLAS_STATUS_NOT_SUPPORTED;
@@ -220,7 +219,7 @@ void CudaBackend::RunFp8Gemm(const Fp8Gemm& gemm) {
     choose(handle, &operation, &asked.operand, &asked.tail, &asked.out, &asked.out, &preference, 1,
            &choice, &found);
     if (found == 0) continue;
-    status = multiply(handle, &operation, &alpha, gemm.operand.data, &real.operand, gemm.tail.data,
+    status = multiply(handle, &operation, &gemm.scale, gemm.operand.data, &real.operand, gemm.tail.data,
                       &real.tail, &beta, gemm.out.data, &real.out, gemm.out.data, &real.out,
                       &choice.algo, blas_scratch_->data(), kScratchBytes, stream_);
     if (status != CUBLAS_STATUS_NOT_SUPPORTED && status != CUBLAS_STATUS_INVALID_VALUE) break;

@@ -61,10 +61,6 @@ __device__ __forceinline__ uint32_t TwoBf16(float low, float high) {
   return BitCast<uint32_t>(__floats2bfloat162_rn(low, high));
 }
 
-__device__ __forceinline__ uint32_t TwoF16(float low, float high) {
-  return BitCast<uint32_t>(__floats2half2_rn(low, high));
-}
-
 // Streams past the cache, which is better spent on rows that will be read again.
 template <bool kWhole>
 __device__ __forceinline__ void StorePack(const Row& row, int first, const Pack& pack) {

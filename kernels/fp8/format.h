@@ -15,25 +15,27 @@ struct Float8 {
   static constexpr float kVariance = 0.541f / 6 / (1 << 2 * kMantissaBits);
   static constexpr float kSubnormalStep = 1.0f / (1 << (kExponentBias + kMantissaBits - 1));
 
-  // `value` must be within the format's range. Only the low byte of `dither` counts.
-  LOSSD_HD static uint32_t Encode(float value, uint32_t dither) {
-    const auto bits = BitCast<uint32_t>(value * Power(kExponentBias - 127));
-    const uint32_t carried = bits + ((2 * (dither & 0xff) + 1) << (kShift - 9));
-    return (bits >> 24 & 0x80) | (carried >> kShift & 0x7f);
+  // Four values within the format's range, as a word. Each takes a byte of `dither`.
+  LOSSD_HD static uint32_t Encode(float a, float b, float c, float d, uint32_t dither) {
+    return HighBytes(a, c, dither) >> 8 | HighBytes(b, d, dither >> 8);
   }
 
   LOSSD_HD static float Decode(uint32_t byte) {
-    return BitCast<float>((byte & 0x80) << 24 | (byte & 0x7f) << kShift) *
-           Power(127 - kExponentBias);
+    return FromF16((byte & 0x80) << 8 | (byte & 0x7f) << kDropped) / kToHalf;
   }
 
  private:
-  // Scaled by the difference of the exponents' biases, an fp32 number has the same fields as the
-  // 8-bit one, subnormals included, and this many more bits of mantissa.
-  static constexpr int kShift = 23 - kMantissaBits;
+  // Scaled by the difference of the exponents' biases, an fp16 number has the same fields as the
+  // 8-bit one, subnormals included, and `kDropped` more bits of mantissa.
+  static constexpr float kToHalf = 1.0f / (1 << (15 - kExponentBias));
+  static constexpr int kDropped = 10 - kMantissaBits;
 
-  LOSSD_HD static float Power(int exponent) {
-    return BitCast<float>(static_cast<uint32_t>(127 + exponent) << 23);
+  // Two values, in bytes 1 and 3. The dither is added to the bits that are dropped, and may carry.
+  LOSSD_HD static uint32_t HighBytes(float low, float high, uint32_t dither) {
+    constexpr uint32_t kBoth = 0x10001;
+    const uint32_t halves =
+        TwoF16(low * kToHalf, high * kToHalf) + (dither & kBoth * ((1 << kDropped) - 1));
+    return (halves & kBoth * 0x8000) | (halves << (8 - kDropped) & kBoth * 0x7f00);
   }
 };
 
@@ -41,7 +43,7 @@ using E4M3 = Float8<3, 7>;
 using E5M2 = Float8<2, 15>;
 inline constexpr float kLargestE4M3 = 448;
 
-// A byte of dither for each column of the pack that begins at `col`.
+// Eight bytes of dither for a place in a matrix.
 LOSSD_HD uint64_t DitherAt(uint64_t key, int64_t row, int64_t col) {
   return Stir(key, static_cast<uint64_t>(row) << 32 | static_cast<uint64_t>(col));
 }
@@ -49,7 +51,12 @@ LOSSD_HD uint64_t DitherAt(uint64_t key, int64_t row, int64_t col) {
 // FP8 GEMMs want every dimension that is contiguous in whole multiples of this.
 inline constexpr int kFp8Alignment = 16;
 
-// Row-major, in either format. Rows are aligned, and zeros pad them to `depth()`.
+struct alignas(kFp8Alignment) SixteenBytes {
+  uint32_t words[4];
+};
+
+// Row-major, in either format. Rows are aligned, and zeros pad them to `depth()`. A default one is
+// absent, and so is every part of it.
 struct Fp8Matrix {
   uint8_t* data = nullptr;
   int64_t rows = 0;
@@ -57,14 +64,17 @@ struct Fp8Matrix {
   int64_t stride = 0;
 
   // Rows start on 128-byte lines.
-  static int64_t StrideFor(int64_t cols) { return RoundUp(cols, 128); }
+  static constexpr int64_t StrideFor(int64_t cols) { return RoundUp(cols, 128); }
 
+  LOSSD_HD explicit operator bool() const { return data != nullptr; }
   LOSSD_HD int64_t depth() const { return RoundUp(cols, kFp8Alignment); }
   Fp8Matrix Rows(int64_t first, int64_t count) const {
-    return {data + first * stride, count, cols, stride};
+    return *this ? Fp8Matrix{data + first * stride, count, cols, stride} : Fp8Matrix{};
   }
   // `first` must be aligned, and so must `count` unless it reaches the end.
-  Fp8Matrix Cols(int64_t first, int64_t count) const { return {data + first, rows, count, stride}; }
+  Fp8Matrix Cols(int64_t first, int64_t count) const {
+    return *this ? Fp8Matrix{data + first, rows, count, stride} : Fp8Matrix{};
+  }
 
   template <class Words>
   LOSSD_HD Words& At(int64_t row, int64_t col) const {
@@ -72,11 +82,12 @@ struct Fp8Matrix {
   }
 };
 
-// out = tail * operand^T, plus out itself with `accumulate`.
+// out = scale * tail * operand^T, plus out itself with `accumulate`.
 struct Fp8Gemm {
   Fp8Matrix tail;     // [M, K] e5m2
   Fp8Matrix operand;  // [N rounded up to kFp8Alignment, K] e4m3
-  Matrix out;         // [M, N] fp32, in a Scratch, whose padding takes the extra columns
+  Matrix out;         // [M, N] fp32 or fp16, in a Scratch, whose padding takes the extra columns
+  float scale = 1;
   bool accumulate = false;
 };
 

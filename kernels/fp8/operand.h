@@ -9,15 +9,31 @@
 
 namespace lossd {
 
-// A pack of a term's row i, in fp32.
+// The usual weight: bf16 in whole, aligned pairs of packs, and read as it is.
+inline bool IsPlainBf16(const Term& term) {
+  return term.source.InWholePacksOf(DType::kBF16) && term.source.cols % kFp8Alignment == 0 &&
+         term.rows == nullptr && term.scales == nullptr && term.common == nullptr &&
+         term.scale == 1 && term.rounding == DType::kF32;
+}
+
+// A pack of a term's row i, in fp32. With a Team of whole packs the term is plain bf16. There is
+// then no branch, so that a thread's loads can all be in flight at once.
 template <class Team>
 LOSSD_HD Pack LoadTerm(const Term& term, int64_t i, int first) {
-  const Row row = term.row(i);
-  Pack pack = Team::Load(row, first);
-  RoundPack(term.rounding, pack);
-  const float factor = row.data != nullptr ? term.factor(i) : 0;
-  LOSSD_UNROLL
-  for (float& value : pack.values) value *= factor;
+  Pack pack;
+  if constexpr (Team::kWholePacks) {
+    const auto* values = static_cast<const uint16_t*>(term.source.data) + i * term.source.stride;
+    const SixteenBytes bytes = *reinterpret_cast<const SixteenBytes*>(values + first);
+    LOSSD_UNROLL
+    for (int k = 0; k < kPack; ++k) pack[k] = FromBf16(bytes.words[k / 2] >> k % 2 * 16);
+  } else {
+    const Row row = term.row(i);
+    pack = Team::Load(row, first);
+    RoundPack(term.rounding, pack);
+    const float factor = row.data != nullptr ? term.factor(i) : 0;
+    LOSSD_UNROLL
+    for (float& value : pack.values) value *= factor;
+  }
   return pack;
 }
 
@@ -44,20 +60,34 @@ struct MeasureFeatures {
   LOSSD_HD int64_t packs() const { return CeilDiv(out.sums.cols, kPack); }
   LOSSD_HD int64_t items() const { return out.sums.rows * packs(); }
 
+  bool usual() const { return IsPlainBf16(in); }
+
   template <class Team>
   LOSSD_HD void Run(int64_t item) const {
+    constexpr int kInFlight = Team::kWholePacks ? 8 : 4;
+    const int64_t groups = out.sums.rows;
     const int64_t group = item / packs();
     const int first = item % packs() * kPack;
-    Pack sum = LoadTerm<Team>(in, group, first);
-    Pack low = sum;
-    Pack high = sum;
-    for (int64_t row = group + out.sums.rows; row < count; row += out.sums.rows) {
-      const Pack values = LoadTerm<Team>(in, row, first);
+    Pack sum{};
+    Pack low = LoadTerm<Team>(in, group, first);
+    Pack high = low;
+    for (int64_t base = group; base < count; base += kInFlight * groups) {
+      // Past the end the first row is read again, so that no branch stands between the loads.
+      Pack values[kInFlight];
       LOSSD_UNROLL
-      for (int i = 0; i < kPack; ++i) {
-        sum[i] += values[i];
-        low[i] = values[i] < low[i] ? values[i] : low[i];
-        high[i] = values[i] > high[i] ? values[i] : high[i];
+      for (int k = 0; k < kInFlight; ++k) {
+        const int64_t row = base + k * groups;
+        values[k] = LoadTerm<Team>(in, row < count ? row : group, first);
+      }
+      LOSSD_UNROLL
+      for (int k = 0; k < kInFlight; ++k) {
+        const float counts = base + k * groups < count ? 1 : 0;
+        LOSSD_UNROLL
+        for (int i = 0; i < kPack; ++i) {
+          sum[i] += counts * values[k][i];
+          low[i] = fminf(low[i], values[k][i]);
+          high[i] = fmaxf(high[i], values[k][i]);
+        }
       }
     }
     Team::Store(out.sums[group], first, sum);
@@ -81,9 +111,12 @@ struct ChooseScales {
     float low = INFINITY;
     float high = -INFINITY;
     for (int64_t group = 0; group < ranges.sums.rows; ++group) {
-      sum += ranges.sums[group].Get(feature);
-      low = fminf(low, ranges.lows[group].Get(feature));
-      high = fmaxf(high, ranges.highs[group].Get(feature));
+      const auto of = [&](const Matrix& parts) {
+        return static_cast<const float*>(parts.data)[group * parts.stride + feature];
+      };
+      sum += of(ranges.sums);
+      low = fminf(low, of(ranges.lows));
+      high = fmaxf(high, of(ranges.highs));
     }
     const float mean = centres ? sum / count : 0;
     // A constant feature has no range. Adding 0 * sum passes on a NaN, which fmaxf drops.
@@ -104,6 +137,14 @@ struct OperandNoise {
   int64_t rows() const { return out.cols; }
   int64_t width() const { return features.means.cols; }
 
+  bool usual() const { return IsPlainBf16(in); }
+  LOSSD_HD OperandNoise AsUsual() const {
+    OperandNoise known{{in.source}, features, out};
+    known.in.source.dtype = DType::kBF16;
+    known.features.means.dtype = known.features.scales.dtype = DType::kF32;
+    return known;
+  }
+
   struct Variance {
     float sum = 0;
     LOSSD_HD void Merge(const Variance& other) { sum += other.sum; }
@@ -122,7 +163,7 @@ struct OperandNoise {
         // Far below its feature's largest, a value is rounded to whole subnormal steps.
         const float step = scales[k] * E4M3::kSubnormalStep;
         variance.sum += (E4M3::kVariance + E5M2::kVariance) * size * size +
-                        step * (size < step / 6 ? size : step / 6);
+                        step * fminf(size, step * (1.0f / 6));
       }
     };
     const auto total =

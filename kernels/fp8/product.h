@@ -8,10 +8,11 @@
 namespace lossd {
 
 // The tail's part of a gradient, line by line:
-//   unit * factors[line] * (gemm[line] * scales / kTailScale + its shares' sum * means)
+//   unit * factors[line] * (gemm[line] / gemm_scale * scales + its tail's sum * means) / kTailScale
 //     + earlier[line]
 struct TailProduct {
-  Matrix gemm;  // [lines, features] fp32
+  Matrix gemm;       // [lines, features]
+  float gemm_scale;  // see Fp8Gemm
   FeatureScales features;
   float unit;
   const float* factors;     // [lines], or null for ones
@@ -25,10 +26,11 @@ struct TailProduct {
     const Pack means = Team::Load(features.means[0], first);
     const Pack before = Team::Load(earlier[line], first);
     const float factor = factors != nullptr ? unit * factors[line] : unit;
-    const float shares = tallies != nullptr ? tallies[line].tail.shares : 0;
+    const float shares = tallies != nullptr ? tallies[line].tail.shares / kTailScale : 0;
+    const float to_shares = 1 / (gemm_scale * kTailScale);
     LOSSD_UNROLL
     for (int i = 0; i < kPack; ++i) {
-      sums[i] += factor * (products[i] / kTailScale * scales[i] + shares * means[i]) + before[i];
+      sums[i] += factor * (products[i] * to_shares * scales[i] + shares * means[i]) + before[i];
     }
   }
 };

@@ -19,30 +19,30 @@ LOSSD_HD float TailThreshold(const RowStats& stats, float fraction) {
   return fmaxf(stats.rest * fraction, 0x1p-60f);
 }
 
-// Sums over a row's tail, before it is rounded.
+// Sums over a row's tail, before it is rounded, and so times kTailScale or its square.
 struct TailSums {
   float shares = 0;
   float squares = 0;
-  float noise = 0;         // the squares, each times its token's OperandNoise
-  float pick_squares = 0;  // of the shares that are not in the tail
+  float noise = 0;  // the squares, each times its token's OperandNoise
 
   LOSSD_HD void Merge(const TailSums& other) {
     shares += other.shares;
     squares += other.squares;
     noise += other.noise;
-    pick_squares += other.pick_squares;
   }
 };
 
 // Over the columns that have been split so far.
 struct RowTally {
-  int32_t picks;  // Any beyond the row's slots were left out.
   TailSums tail;
+  uint32_t pick_squares;  // Whole numbers add up alike in any order.
 };
 
+// cpu/fp8.cc and cuda/fp8/split.cu walk the tile.
 struct SplitTail {
   // [rows, cols], with 0 at the targets. Either a kept matrix, which `stats` describes, or else a
-  // gradient that is scaled so that the sizes of a whole row add up to at most kHeadroom.
+  // gradient that is scaled so that the sizes of a whole row add up to at most kHeadroom. Like
+  // `noise`, it lies in a Scratch, from an aligned column on.
   Matrix tile;
   const RowStats* stats;
   float fraction;
@@ -50,107 +50,113 @@ struct SplitTail {
   int32_t first_token;  // of that slice
   int64_t first_row;    // of the tile, in the step
   Matrix noise;         // [1, cols] bf16: the weight's OperandNoise
-  Fp8Matrix tail;       // [rows, cols], out
+  // The tail, for either GEMM. One may be absent.
+  Fp8Matrix tail;        // [rows, cols], out
+  Fp8Matrix transposed;  // [cols, rows], out
   int32_t slots;
   Pick* picks;        // [rows, slots], appended to in any order
+  int32_t* counts;    // [rows] of picks, added to. Any beyond the slots are left out.
   RowTally* tallies;  // [rows], added to
 
-  int64_t rows() const { return tile.rows; }
-  int64_t width() const { return tail.depth(); }
-
-  bool usual() const { return tile.InWholePacksOf(DType::kBF16); }
-  LOSSD_HD SplitTail AsUsual() const {
-    SplitTail known = *this;
-    known.tile.dtype = known.noise.dtype = DType::kBF16;
-    return known;
+  // Turns the row's entries into shares, times kTailScale.
+  LOSSD_HD float ScaleOf(int64_t row) const {
+    if (stats == nullptr) return kTailScale / (kHeadroom * fraction);
+    return stats[row].top_prob * stats[row].kept_scale / TailThreshold(stats[row], fraction) *
+           kTailScale;
   }
 
-  template <class Team>
-  LOSSD_HD void operator()(Team& team, int64_t row) const {
-    const float scale = stats != nullptr ? stats[row].top_prob * stats[row].kept_scale /
-                                               TailThreshold(stats[row], fraction)
-                                         : 1 / (kHeadroom * fraction);
-    const auto fold = [&](TailSums& sums, int first, Pack& shares, Pack& noises) {
-      bool all_small = true;
-      LOSSD_UNROLL
-      for (float& share : shares.values) all_small &= fabsf(share *= scale) < 1;
-      if (!all_small) TakePicks(row, first, shares, sums);
-      const uint64_t dither = DitherAt(0, first_row + row, first_token + first_col + first);
-      uint64_t bytes = 0;
-      LOSSD_UNROLL
-      for (int i = 0; i < kPack; ++i) {
-        const float square = shares[i] * shares[i];
-        sums.shares += shares[i];
-        sums.squares += square;
-        sums.noise += square * noises[i];
-        bytes |= uint64_t{E5M2::Encode(shares[i] * kTailScale, dither >> 8 * i)} << 8 * i;
-      }
-      tail.At<uint64_t>(row, first) = bytes;
-    };
-    const auto sums = team.template Reduce<TailSums>(tail.depth(), tile[row], noise[0], fold);
-    if (team.leader()) tallies[row].tail.Merge(sums);
+  // Splits the pack of a row that begins at column `first`, and returns its tail.
+  LOSSD_HD uint64_t Split(int64_t row, int first, float scale, Pack scaled, const Pack& noises,
+                          TailSums& sums) const {
+    LOSSD_UNROLL
+    for (float& value : scaled.values) value *= scale;
+    TailSums own = SumsOf(scaled, noises);
+    if (!(own.squares < kTailScale * kTailScale)) {
+      TakePicks(row, first, scaled);
+      own = SumsOf(scaled, noises);
+    }
+    sums.Merge(own);
+    const uint64_t dither = DitherAt(0, first_row + row, first_token + first_col + first);
+    return E5M2::Encode(scaled[0], scaled[1], scaled[2], scaled[3], dither) |
+           uint64_t{E5M2::Encode(scaled[4], scaled[5], scaled[6], scaled[7], dither >> 32)} << 32;
+  }
+
+  LOSSD_HD static TailSums SumsOf(const Pack& scaled, const Pack& noises) {
+    TailSums sums;
+    LOSSD_UNROLL
+    for (int i = 0; i < kPack; ++i) {
+      const float square = UnfusedProduct(scaled[i], scaled[i]);
+      sums.Merge({scaled[i], square, square * noises[i]});
+    }
+    return sums;
   }
 
   // NaN is dropped, as a row without a gradient must not spoil the GEMMs. In a row that has one, it
   // reaches the result through the target's entry.
-  LOSSD_HD void TakePicks(int64_t row, int first, Pack& shares, TailSums& sums) const {
+  LOSSD_HD void TakePicks(int64_t row, int first, Pack& scaled) const {
     LOSSD_UNROLL
     for (int i = 0; i < kPack; ++i) {
-      if (fabsf(shares[i]) >= 1) {
+      if (fabsf(scaled[i]) >= kTailScale) {
+        const float share = scaled[i] / kTailScale;
+        const auto square = static_cast<uint32_t>(fminf(share * share + 0.5f, 0x1p30f));
 #ifdef __CUDA_ARCH__
-        const int32_t slot = atomicAdd(&tallies[row].picks, 1);
+        const int32_t slot = atomicAdd(&counts[row], 1);
+        atomicAdd(&tallies[row].pick_squares, square);
 #else
-        const int32_t slot = tallies[row].picks++;
+        const int32_t slot = counts[row]++;
+        tallies[row].pick_squares += square;
 #endif
-        sums.pick_squares += shares[i] * shares[i];
-        if (slot < slots) picks[row * slots + slot] = {first_col + first + i, shares[i]};
+        if (slot < slots) picks[row * slots + slot] = {first_col + first + i, share};
       }
-      shares[i] = fabsf(shares[i]) < 1 ? shares[i] : 0;
+      scaled[i] = fabsf(scaled[i]) < kTailScale ? scaled[i] : 0;
     }
   }
 };
 
-// Some of a row's picks, and its target's entry.
+// What turns a row's picks into entries, and its target's entry.
 struct ListedRow {
   int32_t source;  // its row of the hidden states
-  int32_t first;   // where its entries go
-  int32_t begin;   // slots
-  int32_t end;
-  int32_t target;  // negative if it is not listed
+  int32_t target;  // negative if another rank has it
   float entry;
   float factor;  // turns a share into a gradient
-
-  LOSSD_HD int32_t entries() const { return end - begin + (target >= 0 ? 1 : 0); }
 };
 
-// Turns picks into entries. A row's are put in the order of their columns, so that sums over them
-// do not depend on which thread appended first.
+// Lists each row's latest picks, and its target if that is among the columns. The picks are put in
+// the order of their columns, so that sums over them do not depend on which thread appended first.
 struct ListPicks {
   static constexpr int kLanes = 32;  // share a row
 
   int64_t count;
   const ListedRow* rows;
+  const int32_t* starts;  // [count + 1] of the rows' entries, which tell how many picks to take
   int32_t slots;
-  const Pick* picks;  // [count, slots]
-  int32_t first_col;  // is column 0 of `out`
+  const Pick* picks;      // [count, slots]
+  const int32_t* counts;  // as in SplitTail
+  int32_t first_col;      // is column 0 of `out`
+  int32_t end_col;
   Entries out;
 
   LOSSD_HD int64_t items() const { return count * kLanes; }
 
   template <class Team>
   LOSSD_HD void Run(int64_t item) const {
-    const ListedRow row = rows[item / kLanes];
-    const Pick* own = picks + item / kLanes * slots;
+    const int64_t i = item / kLanes;
     const int lane = item % kLanes;
+    const int32_t entries = starts[i + 1] - starts[i];
+    if (entries == 0) return;
+    const ListedRow row = rows[i];
     const auto put = [&](int32_t index, int32_t column, float value) {
-      out.rows[row.first + index] = row.source;
-      out.columns[row.first + index] = column - first_col;
-      out.values[row.first + index] = value;
+      out.rows[starts[i] + index] = row.source;
+      out.columns[starts[i] + index] = column - first_col;
+      out.values[starts[i] + index] = value;
     };
-    if (lane == 0 && row.target >= 0) put(row.end - row.begin, row.target, row.entry);
-    for (int32_t slot = row.begin + lane; slot < row.end; slot += kLanes) {
+    const bool has_target = row.target >= first_col && row.target < end_col;
+    const int32_t taken = entries - (has_target ? 1 : 0);
+    if (lane == 0 && has_target) put(taken, row.target, row.entry);
+    const Pick* own = picks + i * slots + (counts[i] < slots ? counts[i] : slots) - taken;
+    for (int32_t slot = lane; slot < taken; slot += kLanes) {
       int32_t before = 0;
-      for (int32_t other = row.begin; other < row.end; ++other) {
+      for (int32_t other = 0; other < taken; ++other) {
         before += own[other].column < own[slot].column ? 1 : 0;
       }
       put(before, own[slot].column, own[slot].share * row.factor);

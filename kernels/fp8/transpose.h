@@ -6,13 +6,25 @@
 
 namespace lossd {
 
-struct alignas(kFp8Alignment) SixteenBytes {
-  uint32_t words[4];
+// Nibble i of `places` names the one of the eight bytes that becomes byte i.
+LOSSD_HD uint32_t PickBytes(uint32_t low, uint32_t high, uint32_t places) {
+#ifdef __CUDA_ARCH__
+  return __byte_perm(low, high, places);
+#else
+  const uint64_t all = uint64_t{high} << 32 | low;
+  uint32_t picked = 0;
+  for (int i = 0; i < 4; ++i) picked |= (all >> 8 * (places >> 4 * i & 7) & 0xff) << 8 * i;
+  return picked;
+#endif
+}
 
-  // Into a byte that is still 0.
-  LOSSD_HD void Put(int index, uint32_t byte) { words[index / 4] |= byte << index % 4 * 8; }
-  LOSSD_HD uint32_t Get(int index) const { return words[index / 4] >> index % 4 * 8 & 0xff; }
-};
+// The columns of the four by four bytes whose rows are given.
+LOSSD_HD SixteenBytes Transposed(uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+  const uint32_t left[] = {PickBytes(a, b, 0x5140), PickBytes(c, d, 0x5140)};
+  const uint32_t right[] = {PickBytes(a, b, 0x7362), PickBytes(c, d, 0x7362)};
+  return {{PickBytes(left[0], left[1], 0x5410), PickBytes(left[0], left[1], 0x7632),
+           PickBytes(right[0], right[1], 0x5410), PickBytes(right[0], right[1], 0x7632)}};
+}
 
 // Deals the blocks of a matrix to items. A warp gets 8 down by 4 across, so that it reads runs of
 // 64 bytes and writes runs of 128.
@@ -21,11 +33,13 @@ struct BlockGrid {
   int64_t wide;
 
   LOSSD_HD int64_t items() const { return RoundUp(tall, 8) * RoundUp(wide, 4); }
+  // A GPU divides 64-bit numbers slowly, and warps are few enough for 32 bits.
+  LOSSD_HD uint32_t WarpsAcross() const { return CeilDiv(wide, 4); }
   LOSSD_HD int64_t Down(int64_t item) const {
-    return item / 32 / CeilDiv(wide, 4) * 8 + item / 4 % 8;
+    return int64_t{static_cast<uint32_t>(item >> 5) / WarpsAcross()} * 8 + (item >> 2 & 7);
   }
   LOSSD_HD int64_t Across(int64_t item) const {
-    return item / 32 % CeilDiv(wide, 4) * 4 + item % 4;
+    return int64_t{static_cast<uint32_t>(item >> 5) % WarpsAcross()} * 4 + (item & 3);
   }
   LOSSD_HD bool Has(int64_t item) const { return Down(item) < tall && Across(item) < wide; }
 };
@@ -41,6 +55,9 @@ struct QuantiseTransposed {
   LOSSD_HD BlockGrid grid() const { return {out.depth() / kFp8Alignment, out.rows / kPack}; }
   LOSSD_HD int64_t items() const { return grid().items(); }
 
+  bool usual() const { return IsPlainBf16(in); }
+
+  // A value that is not finite gives any byte, but then its feature's scale is not finite either.
   template <class Team>
   LOSSD_HD void Run(int64_t item) const {
     if (!grid().Has(item)) return;
@@ -48,19 +65,25 @@ struct QuantiseTransposed {
     const int first = grid().Across(item) * kPack;
     const Pack means = Team::Load(features.means[0], first);
     const Pack inverses = Team::Load(features.inverses[0], first);
-    SixteenBytes columns[kPack] = {};
+    SixteenBytes columns[kPack];
     LOSSD_UNROLL
-    for (int row = 0; row < kFp8Alignment; ++row) {
-      if (top + row >= out.cols) continue;
-      const Pack values = LoadTerm<Team>(in, top + row, first);
-      const uint64_t dither = DitherAt(key, first_row + top + row, first);
+    for (int word = 0; word < 4; ++word) {
+      Pack scaled[4];
+      uint64_t dither[4];
+      LOSSD_UNROLL
+      for (int k = 0; k < 4; ++k) {
+        const int64_t row = top + 4 * word + k;
+        scaled[k] = LoadTerm<Team>(in, row < out.cols ? row : top, first);
+        LOSSD_UNROLL
+        for (int i = 0; i < kPack; ++i) {
+          scaled[k][i] = row < out.cols ? (scaled[k][i] - means[i]) * inverses[i] : 0;
+        }
+        dither[k] = DitherAt(key, first_row + row, first);
+      }
       LOSSD_UNROLL
       for (int i = 0; i < kPack; ++i) {
-        // A NaN becomes a number here, but its feature's scale is NaN.
-        const float scaled = (values[i] - means[i]) * inverses[i];
-        const float low = scaled < kLargestE4M3 ? scaled : kLargestE4M3;
-        columns[i].Put(row,
-                       E4M3::Encode(low > -kLargestE4M3 ? low : -kLargestE4M3, dither >> 8 * i));
+        columns[i].words[word] = E4M3::Encode(scaled[0][i], scaled[1][i], scaled[2][i],
+                                              scaled[3][i], dither[i / 2] >> i % 2 * 32);
       }
     }
     LOSSD_UNROLL
@@ -89,11 +112,21 @@ struct TransposeBytes {
       rows[row] = top + row < in.rows ? in.At<SixteenBytes>(top + row, first) : SixteenBytes{};
     }
     LOSSD_UNROLL
-    for (int col = 0; col < kFp8Alignment; ++col) {
-      SixteenBytes column{};
+    for (int word = 0; word < 4; ++word) {
+      SixteenBytes columns[4];
       LOSSD_UNROLL
-      for (int row = 0; row < kFp8Alignment; ++row) column.Put(row, rows[row].Get(col));
-      if (first + col < out.rows) out.At<SixteenBytes>(first + col, top) = column;
+      for (int quad = 0; quad < 4; ++quad) {
+        const SixteenBytes* four = rows + 4 * quad;
+        const SixteenBytes block = Transposed(four[0].words[word], four[1].words[word],
+                                              four[2].words[word], four[3].words[word]);
+        LOSSD_UNROLL
+        for (int i = 0; i < 4; ++i) columns[i].words[quad] = block.words[i];
+      }
+      LOSSD_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int64_t col = first + 4 * word + i;
+        if (col < out.rows) out.At<SixteenBytes>(col, top) = columns[i];
+      }
     }
   }
 };

@@ -2,6 +2,7 @@
 
 #include "base/size.h"
 #include "engine/planner/budget.h"
+#include "engine/planner/fit.h"
 #include "kernels/cuda/hopper/profile.h"
 #include "tests/cpp/helpers.h"
 
@@ -199,13 +200,6 @@ TEST(PlannerTest, SamplesInChunksAfterAShortFirstOne) {
   EXPECT_FALSE(PlanSample(frozen, 0x1p-12, 100'000, {}));
 }
 
-// As Training, on a device whose FP8 GEMMs are twice as fast.
-Problem WithFp8(int64_t rows) {
-  Problem problem = Training(rows);
-  problem.device.fp8_speed = 2;
-  return problem;
-}
-
 int64_t DefaultForFp8(const Problem& p) {
   return DefaultWorkspace(p.gradient_bytes, 0, false, {}) + p.vocab * p.width;
 }
@@ -216,22 +210,56 @@ bool PaysIn(const Problem& problem, int64_t workspace) {
 }
 
 TEST(PlannerTest, Fp8KeepsAsMuchOfTheTailAsFits) {
-  const Problem problem = WithFp8(16'384);
+  const Problem problem = Training(16'384);
   EXPECT_EQ(PlanFp8(problem, DefaultForFp8(problem), {}).value().kept_cols, problem.vocab);
   int64_t before = 0;
   for (int64_t workspace = 512 * kMiB; workspace < 2400 * kMiB; workspace += 256 * kMiB) {
     const Fp8Tiling tiling = PlanFp8(problem, workspace, {}).value();
     EXPECT_GE(tiling.kept_cols, before);
     EXPECT_LE(tiling.working_bytes, workspace);
-    EXPECT_LE(tiling.held_bytes, workspace + problem.hidden_gradient_bytes);
+    EXPECT_LE(tiling.held_bytes, workspace + problem.gradient_bytes);
     EXPECT_TRUE(PaysIn(problem, workspace)) << workspace / kMiB;
     before = tiling.kept_cols;
   }
-  EXPECT_GT(before, problem.vocab / 2);
+  EXPECT_EQ(before, problem.vocab);
+}
+
+TEST(PlannerTest, Fp8KeepsItsTailInTheWeightGradientOnlyIfItMayBorrow) {
+  const Problem problem = Training(16'384);
+  const Fp8Tiling borrowing = PlanFp8(problem, 512 * kMiB, {}).value();
+  EXPECT_TRUE(borrowing.in_gradient);
+  EXPECT_GT(borrowing.kept_cols, problem.vocab / 2);
+  Execution limits;
+  limits.set_borrow(false);
+  const Fp8Tiling modest = PlanFp8(problem, 512 * kMiB, limits).value();
+  EXPECT_FALSE(modest.in_gradient);
+  EXPECT_LE(modest.held_bytes, 512 * kMiB);
+}
+
+TEST(PlannerTest, NoRowOfTheWeightGradientReachesALaterTokensLine) {
+  for (const int64_t rows : {1, 100, 8192, 8193, 50'000}) {
+    for (const int64_t row_bytes : {2, 150, 8192, 16'384}) {
+      const TailLines lines = LinesInGradient(rows, 5003, 5003 * row_bytes);
+      EXPECT_GE(lines.stride, std::max(rows, row_bytes));
+      EXPECT_LE(lines.count * lines.stride, 5003 * row_bytes);
+    }
+  }
+  EXPECT_EQ(LinesInGradient(8192, 5003, 5003 * 8192).count, 5003);
+}
+
+TEST(PlannerTest, DISABLED_Show) {
+  for (auto [rows, h, v, ws, frozen] : {std::tuple{16384, 4096, 128256, 0, false}, {16384, 4096, 128256, 512, false}, {16384, 4096, 128256, 1024, false}, {49152, 4096, 151936, 0, false}, {49152, 4096, 151936, 512, false}, {32768, 4096, 151936, 0, true}, {32768, 4096, 151936, 512, true}, {8192, 1024, 151936, 0, false}, {2048, 4096, 151936, 0, false}, {4096, 4096, 151936, 0, false}, {8192, 2304, 256000, 0, false}}) {
+    Problem p = Training(rows); p.width = h; p.vocab = v; p.weight_gradient = !frozen; p.reduced = false;
+    p.hidden_gradient_bytes = 2LL * rows * h; p.weight_gradient_bytes = frozen ? 0 : 2LL * v * h; p.gradient_bytes = p.hidden_gradient_bytes + p.weight_gradient_bytes;
+    p.costs.tile_per_row = 2 * h; p.costs.score_per_row = 2 * h + 200 * 32 + v / 64;
+    const int64_t w = ws ? ws * kMiB : DefaultForFp8(p);
+    const Fp8Tiling t = PlanFp8(p, w, {}).value();
+    printf("%d %d %d ws %ld: chunk %ld kept %ld slice %ld early %ld ingrad %d sweep %ld/%ld x %ld work %ld waste %.2f exact %.2f\n", rows, h, v, w >> 20, t.chunk_rows, t.kept_cols, t.slice_cols, t.early_cols, t.in_gradient, t.sweep.rows, t.sweep.tile_rows, t.sweep.cols, t.working_bytes >> 20, Waste(p, t), Waste(p, PlanStep(p, w, {})));
+  }
 }
 
 TEST(PlannerTest, Fp8MultipliesAFrozenHeadInForwardAndQuantisesItOnce) {
-  Problem frozen = WithFp8(32'768);
+  Problem frozen = Training(32'768);
   frozen.weight_gradient = false;
   frozen.weight_gradient_bytes = 0;
   frozen.gradient_bytes = frozen.hidden_gradient_bytes;
@@ -242,11 +270,11 @@ TEST(PlannerTest, Fp8MultipliesAFrozenHeadInForwardAndQuantisesItOnce) {
 }
 
 TEST(PlannerTest, Fp8TakesAnyNumberOfRowsButDoesNotPayForFew) {
-  const Fp8Tiling many = PlanFp8(WithFp8(1'000'000), 512 * kMiB, {}).value();
+  const Fp8Tiling many = PlanFp8(Training(1'000'000), 512 * kMiB, {}).value();
   EXPECT_EQ(many.kept_cols, 0);
   EXPECT_LT(many.sweep.rows, 1'000'000);
   EXPECT_LE(many.sweep.working_bytes, 512 * kMiB);
-  EXPECT_FALSE(PaysIn(WithFp8(256), 5120 * kMiB));
+  EXPECT_FALSE(PaysIn(Training(256), 5120 * kMiB));
 }
 
 TEST(SizeTest, ReadsWhatPeopleWrite) {

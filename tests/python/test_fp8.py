@@ -151,8 +151,21 @@ def test_any_workspace_serves_any_number_of_rows(trained, device):
             check(case)
         assert all(report.workspace_bytes <= workspace for report in trace.forward + trace.backward)
         tiles.append(trace.backward[0].chunks)
-    assert tiles[0] == 1
+    assert tiles[0] <= 2  # One part lies in the weight's gradient.
     assert tiles[-1] > 20
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("rows", [50, 128, 257, 700])
+def test_a_tail_in_the_weights_gradient_gives_what_one_beside_it_does(rows, dtype, device, route):
+    """A token's line is shorter than its row of the gradient, as long, or longer."""
+    case = peaked(rows, 64, 5003, 2.5).to(device, DTYPES[dtype])
+    with fp8(max_columns=1000):
+        within = check(case)
+    with fp8(max_columns=1000, borrow=False):
+        beside = check(case)
+    for name, gradient in within.gradients.items():
+        assert relative_error(gradient, beside.gradients[name].double()) < 1e-3
 
 
 def test_a_second_backward_is_in_fp8_too(device, route):
@@ -387,6 +400,18 @@ def test_sums_on_the_server(device, client):
             case.scalar(flatten(case.call(inputs))).backward()
         case.scalar(flatten(case.call(inputs))).backward()
     assert relative_error(inputs["weight"].grad, 2 * case.expected().gradients["weight"]) < ERROR
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("mode", ["fp8", "sampled,fp8"])
+@pytest.mark.parametrize("trained", PARTS[:2], ids="+".join)
+def test_a_large_flat_step_is_in_fp8_unforced(trained, mode, hopper):
+    case = dataclasses.replace(peaked(8192, 4096, 50_257, 1.5), trained=trained)
+    case = case.to(hopper, torch.bfloat16)
+    with backward_mode(mode), lossd.torch.execution() as trace:
+        run = case.run()
+    assert trace.backward[0].plan == "fp8"
+    assert worst_error(run, case.expected()) < ERROR
 
 
 def test_a_step_that_cannot_be_sampled_tries_fp8_if_both_are_allowed(device, route):

@@ -5,11 +5,11 @@
 
 #include "engine/plans/estimates.h"
 #include "engine/scorers/dense.h"
-#include "kernels/fp8/product.h"
-#include "kernels/fp8/transpose.h"
 
 namespace lossd {
 namespace {
+
+constexpr double kSquaredScale = static_cast<double>(kTailScale) * kTailScale;
 
 // The gradient that a share of 1 stands for: `fraction` of a bound on the sum of the row's sizes
 // off the target. Without the entropy's gradient it has the sign of the row, as a kept tail needs.
@@ -46,6 +46,7 @@ Fp8Gradients::Fp8Gradients(BackwardPass& pass, const Selection& selection, const
       side_(pass.workspace.OpenSide(pass.backend.device())),
       coefficients_(selection.size()),
       factors_(selection.size()),
+      targets_(selection.size(), kNoGradient),
       signal_(backend_, 1) {
   const Scores& scores = *pass.formula.scores();
   std::vector<double> factors(selection.size());
@@ -57,17 +58,26 @@ Fp8Gradients::Fp8Gradients(BackwardPass& pass, const Selection& selection, const
     coefficients_[i] = CoefficientsFor(pass.task, scores, model_, row, selection.grads[i]);
     factors[i] = FactorOf(coefficients_[i], scores.stats[row], sweep.fraction);
     sources[i] = model_.source_rows[row];
+    targets_[i] = coefficients_[i].target;
     largest = MaxFinite(MaxFinite(largest, coefficients_[i].entry), factors[i] / sweep.fraction);
   }
   unit_ = UnitFor(largest) * kHeadroom;
   std::ranges::transform(factors, factors_.begin(), [this](double each) { return each / unit_; });
   device_factors_ = DeviceArray(backend_, factors_);
   sources_ = DeviceArray(backend_, sources);
+  std::vector<ListedRow> listed(selection.size());
+  for (int64_t i = 0; i < selection.size(); ++i) {
+    listed[i] = {sources[i], targets_[i], coefficients_[i].entry, factors_[i] * unit_};
+  }
+  listed_rows_ = DeviceArray(backend_, listed);
   backend_.Zero(signal_.data(), sizeof(Squares));
 }
 
-Fp8Gradients::Estimate Fp8Gradients::Run(std::optional<KeptTail> kept) {
+Fp8Gradients::Estimate Fp8Gradients::Run(std::optional<SplitColumns> kept) {
   const ProfilerRange range(backend_, "lossd FP8 gradients");
+  if (kept && kept->tail) {
+    if (const auto& gradient = kept->tail->weight_gradient()) pass_.gradients.OfferWeight(*gradient);
+  }
   weight_gradient_ = pass_.gradients.Weight();
   bias_gradient_ = pass_.gradients.Small().bias;
   sweep_.rows >= selection_.size() ? WalkAllRows(std::move(kept)) : WalkBlocks();
@@ -76,30 +86,29 @@ Fp8Gradients::Estimate Fp8Gradients::Run(std::optional<KeptTail> kept) {
 
 Fp8Gradients::Block Fp8Gradients::Open(TailRows rows, bool for_head) const {
   const RowRange range = rows.range();
-  Block block{std::move(rows), std::vector<RowTally>(range.size())};
+  Block block{std::move(rows), std::vector<int32_t>(range.size())};
   if (!for_head || !weight_gradient_) return block;
   const Term hidden{model_.AllRows(), sources_.from(range.begin),
                     device_factors_.from(range.begin)};
   block.scales = OperandScales::OfHidden(backend_, hidden, range.size());
   block.hidden = block.scales->QuantiseHidden(backend_, hidden, range.begin);
+  block.quantised = backend_.Record();
   return block;
 }
 
-void Fp8Gradients::WalkAllRows(std::optional<KeptTail> kept) {
+void Fp8Gradients::WalkAllRows(std::optional<SplitColumns> kept) {
   const bool for_hidden = pass_.Wants(pass_.task.model.hidden);
-  Block block = Open(
-      kept ? std::move(kept->rows)
-           : TailRows(model_, {0, selection_.size()}, sweep_.fraction, sweep_.slots, for_hidden),
-      for_head());
-  if (kept && for_head()) {
-    const Fp8Matrix& tail = kept->tail;
-    const Columns exact(backend_, List(block, *kept->split, {0, tail.cols}, false).entries,
-                        tail.cols);
-    for (int64_t col = 0; col < tail.cols; col += kept->slice_cols, ++tiles_) {
-      const int64_t cols = std::min(kept->slice_cols, tail.cols - col);
-      FinishSlice(block, MultiplyTransposed(block, tail.Cols(col, cols)), SliceOf(exact, col, cols),
-                  col);
-    }
+  Block block = Open(kept ? std::move(kept->rows)
+                          : TailRows(backend_, {0, selection_.size()}, sweep_.fraction, sweep_.slots),
+                     for_head());
+  if (kept) block.split = kept->split;
+  if (kept && kept->tail) {
+    const RowRange cols{0, kept->tail->cols()};
+    const Columns exact(backend_, List(block, cols, false).entries, cols.end);
+    kept->tail->ForEachSlice(cols, kept->slice_cols, [&](const Fp8Matrix& lines, int64_t col) {
+      FinishSlice(block, lines, MultiplyLines(block, lines), SliceOf(exact, col, lines.rows), col);
+      ++tiles_;
+    });
   }
   const int64_t first_col = kept ? kept->cols : 0;
   kept.reset();
@@ -118,12 +127,8 @@ void Fp8Gradients::WalkAllRows(std::optional<KeptTail> kept) {
 void Fp8Gradients::WalkBlocks() {
   const int64_t rows = selection_.size();
   const auto open = [&](int64_t row, bool for_hidden) {
-    return Open({model_,
-                 {row, std::min(rows, row + sweep_.rows)},
-                 sweep_.fraction,
-                 sweep_.slots,
-                 for_hidden},
-                !for_hidden);
+    const RowRange range{row, std::min(rows, row + sweep_.rows)};
+    return Open({backend_, range, sweep_.fraction, sweep_.slots}, !for_hidden);
   };
   RowView hidden = model_.Rows(selection_.rows);
   for (int64_t col = 0; for_head() && col < widest_; col += sweep_.cols) {
@@ -161,103 +166,104 @@ void Fp8Gradients::Recompute(Block& block, RowView& hidden, int64_t first_col, b
     options_ = model_.OptionsOf(selection_.rows);
   }
 
-  const Fp8Scratch tail(backend_, rows.size(), cols);
+  const Fp8Scratch lines = for_head ? Fp8Scratch(backend_, cols, rows.size()) : Fp8Scratch();
   {
-    const Scratch tile(backend_, model_.weight.dtype, rows.size(), cols);
-    FillTile(model_, options_.From(rows.begin), of_tiles_.from(rows.begin),
-             hidden.Block(rows.begin, rows.size()), first_col, tile);
-    block.rows.Split(model_, weight_, tile, nullptr, rows.begin, first_col, tail);
-  }
-  const std::shared_ptr<const Event> split = backend_.Record();
-  if (for_hidden) {
-    block.rows.Multiply(backend_, tail, weight_.QuantiseWeight(model_, first_col, cols), rows.begin,
-                        first_col);
+    const int64_t step = std::min(sweep_.tile_rows, rows.size());
+    const Scratch room(backend_, model_.weight.dtype, step, cols);
+    const Fp8Scratch tails = for_hidden ? Fp8Scratch(backend_, step, cols) : Fp8Scratch();
+    const Fp8Scratch weight =
+        for_hidden ? weight_.QuantiseWeight(model_, first_col, cols) : Fp8Scratch();
+    for (int64_t row = rows.begin; row < rows.end; row += step) {
+      const Matrix tile = room.Rows(0, std::min(step, rows.end - row));
+      const TailLayouts out{tails.Rows(0, tile.rows), lines.Cols(row - rows.begin, tile.rows)};
+      FillTile(model_, options_.From(row), of_tiles_.from(row), hidden.Block(row, tile.rows),
+               first_col, tile);
+      block.rows.Split(model_, weight_, tile, nullptr, row, first_col, out);
+      if (row + step >= rows.end) block.split = backend_.Record();
+      if (for_hidden) block.rows.Multiply(model_, out.by_row, weight, row, first_col);
+    }
   }
   if (!for_head) return;
-  // Both GEMMs are enqueued before the host waits for the number of picks.
-  const Fp8Scratch transposed = MultiplyTransposed(block, tail);
-  const Columns exact(backend_, List(block, *split, {first_col, first_col + cols}, false).entries,
+  // The GEMM is enqueued before the host waits for the number of picks.
+  const Scratch products = MultiplyLines(block, lines);
+  const Columns exact(backend_, List(block, {first_col, first_col + cols}, false).entries,
                       cols);
-  FinishSlice(block, transposed, exact, first_col);
+  FinishSlice(block, lines, products, exact, first_col);
 }
 
-Fp8Gradients::Listed Fp8Gradients::List(Block& block, const Event& split, RowRange cols, bool all) {
-  side_->WaitFor(split);
-  const std::vector<RowTally> before = std::exchange(block.tallies, block.rows.Tallies(*side_));
+Fp8Gradients::Listed Fp8Gradients::List(Block& block, RowRange cols, bool all) {
+  side_->WaitFor(*block.split);
+  const std::vector<int32_t> counts = block.rows.Counts(*side_);
   const RowRange range = block.rows.range();
   const int32_t slots = block.rows.slots();
-  std::vector<ListedRow> rows(range.size(), {.target = -1});
   std::vector<int32_t> starts(range.size() + 1);
-  for (int64_t row = 0, i = range.begin; i < range.end; ++row, ++i) {
-    if (!selection_.grads[i].is_zero()) {
-      const Coefficients& k = coefficients_[i];
-      // Only logits too large for their type give a row more picks than it has slots.
-      if (block.tallies[row].picks > slots) noise_.hidden = NAN;
-      rows[row] = {model_.source_rows[selection_.rows[i]],
-                   starts[row],
-                   all ? 0 : std::min(before[row].picks, slots),
-                   std::min(block.tallies[row].picks, slots),
-                   k.target >= cols.begin && k.target < cols.end ? k.target : -1,
-                   k.entry,
-                   factors_[i] * unit_};
-    }
-    starts[row + 1] = starts[row] + rows[row].entries();
+  for (int64_t row = 0; row < range.size(); ++row) {
+    const int32_t target = targets_[range.begin + row];
+    starts[row + 1] = starts[row];
+    if (target == kNoGradient) continue;
+    // Only logits too large for their type give a row more picks than it has slots.
+    if (counts[row] > slots) noise_.hidden = NAN;
+    const int32_t picks = std::min(counts[row], slots);
+    starts[row + 1] += picks - (all ? 0 : std::exchange(block.listed[row], picks));
+    starts[row + 1] += target >= cols.begin && target < cols.end ? 1 : 0;
   }
   const int64_t count = starts.back();
+  // Each entry is listed once for either gradient.
   if (all || !pass_.Wants(pass_.task.model.hidden)) entries_ += count;
   Listed out{{backend_, starts}, {backend_, count}, {backend_, count}, {backend_, count}, {}};
   out.entries = {count, out.rows.data(), out.columns.data(), out.values.data()};
-  const DeviceArray on_device(backend_, rows);
-  backend_.Run(ListPicks{range.size(), on_device.data(), slots, block.rows.picks(),
-                         static_cast<int32_t>(cols.begin), out.entries});
+  block.rows.List(backend_, listed_rows_.from(range.begin), out.starts.data(), cols, out.entries);
   return out;
 }
 
-Fp8Scratch Fp8Gradients::MultiplyTransposed(const Block& block, const Fp8Matrix& tail) {
-  Fp8Scratch transposed(backend_, tail.cols, tail.rows);
-  backend_.Run(TransposeBytes{tail, transposed});
-  if (!weight_gradient_) return transposed;
-  slice_products_ = Scratch(backend_, DType::kF32, tail.cols, model_.width());
-  backend_.RunFp8Gemm({transposed, block.hidden, slice_products_});
-  return transposed;
+Scratch Fp8Gradients::MultiplyLines(const Block& block, const Fp8Matrix& lines) {
+  if (!weight_gradient_) return {};
+  // In fp32, as the hidden states are not centred: the targets' entries may cancel most of this.
+  Scratch products(backend_, DType::kF32, lines.rows, model_.width());
+  backend_.RunFp8Gemm({lines, block.hidden, products});
+  return products;
 }
 
-void Fp8Gradients::FinishSlice(const Block& block, const Fp8Matrix& transposed, const Lines& exact,
-                               int64_t first_col) {
+void Fp8Gradients::FinishSlice(const Block& block, const Fp8Matrix& lines, const Matrix& products,
+                               const Lines& exact, int64_t first_col) {
   const RowRange rows = block.rows.range();
-  const int64_t cols = transposed.rows;
+  const int64_t cols = lines.rows;
   const bool first = rows.begin == 0;
   const bool last = rows.end == selection_.size();
-  if (weight_gradient_) {
-    if (!last && !slice_sums_)
-      slice_sums_ = Scratch(backend_, DType::kF32, sweep_.cols, model_.width());
-    const Scratch products = std::exchange(slice_products_, {});
-    backend_.Run(
-        ProductWithTail{{exact, model_.AllRows(),
-                         last ? weight_gradient_.Rows(first_col, cols) : slice_sums_.Rows(0, cols),
-                         nullptr, last ? &signal_.data()->weight : nullptr, unit_},
-                        {products, block.scales->features(), unit_, nullptr, nullptr,
-                         first ? Matrix() : slice_sums_.Rows(0, cols)}});
-  }
   if (bias_gradient_) {
     const Scratch sums(backend_, DType::kF32, 1, cols);
     SumLines(backend_, exact, sums);
     const Matrix factors{device_factors_.from(rows.begin), DType::kF32, 1, rows.size(),
                          rows.size()};
-    backend_.Run(SumTail{transposed, factors, unit_ / kTailScale,
-                         static_cast<const float*>(sums.data),
+    backend_.Run(SumTail{lines, factors, unit_ / kTailScale, static_cast<const float*>(sums.data),
                          static_cast<float*>(bias_gradient_.At(first_col)), !first});
+  }
+  // Last, as it may overwrite the lines.
+  if (weight_gradient_) {
+    if (!last && !slice_sums_)
+      slice_sums_ = Scratch(backend_, DType::kF32, sweep_.cols, model_.width());
+    backend_.Run(
+        ProductWithTail{{exact, model_.AllRows(),
+                         last ? weight_gradient_.Rows(first_col, cols) : slice_sums_.Rows(0, cols),
+                         nullptr, last ? &signal_.data()->weight : nullptr, unit_},
+                        {products, 1, block.scales->features(), unit_, nullptr, nullptr,
+                         first ? Matrix() : slice_sums_.Rows(0, cols)}});
   }
 }
 
 void Fp8Gradients::FinishHead(Block& block) {
+  if (!block.split) return;  // The slice lies past this rank's last column.
   const RowRange range = block.rows.range();
+  const std::vector<RowTally> tallies = block.rows.Tallies(*side_);
   std::vector<float> noise(range.size());
-  if (block.scales) backend_.Download(noise.data(), block.scales->noise().data, 4 * range.size());
+  if (block.scales) {
+    side_->WaitFor(*block.quantised);
+    side_->Download(noise.data(), block.scales->noise().data, 4 * range.size());
+  }
   block.hidden = {};
   for (int64_t row = 0; row < range.size(); ++row) {
     const double factor = factors_[range.begin + row];
-    const double squares = factor != 0 ? block.tallies[row].tail.squares : 0;
+    const double squares = factor != 0 ? tallies[row].tail.squares / kSquaredScale : 0;
     noise_.weight += squares * noise[row];
     if (bias_gradient_) noise_.bias += squares * factor * factor * E5M2::kVariance;
   }
@@ -265,7 +271,7 @@ void Fp8Gradients::FinishHead(Block& block) {
 
 void Fp8Gradients::FinishHidden(Block& block) {
   const RowRange range = block.rows.range();
-  const Listed exact = List(block, *backend_.Record(), {0, model_.weight.rows}, true);
+  const Listed exact = List(block, {0, model_.weight.rows}, true);
   const Sinks sinks = pass_.gradients.Hidden();
   if (range.begin == 0 && selection_.size() < sinks.hidden.rows) Clear(backend_, sinks.hidden);
   const auto part = std::span(selection_.rows).subspan(range.begin, range.size());
@@ -275,19 +281,15 @@ void Fp8Gradients::FinishHidden(Block& block) {
   const CastMatrix& weight = model_.weight;
   backend_.Run(ProductWithTail{{lines, weight.stored, sinks.hidden, rows.data(), nullptr, 1,
                                 weight.casts() ? weight.dtype : DType::kF32},
-                               {block.rows.products(),
-                                weight_.features(),
-                                unit_,
-                                device_factors_.from(range.begin),
-                                block.rows.tallies(),
-                                {}}});
+                               block.rows.Product(weight_, unit_, device_factors_.from(range.begin))});
   if (range.end == selection_.size() && sinks.on_final) sinks.on_final(sinks.hidden.rows);
+  const std::vector<RowTally> tallies = block.rows.Tallies(*side_);
   for (int64_t row = 0; row < range.size(); ++row) {
     const double factor = factors_[range.begin + row];
     if (factor == 0) continue;
-    const TailSums& sums = block.tallies[row].tail;
-    noise_.hidden += factor * factor * sums.noise;
-    entry_squares_ += factor * factor * (sums.squares + sums.pick_squares);
+    const auto& [sums, pick_squares] = tallies[row];
+    noise_.hidden += factor * factor * sums.noise / kSquaredScale;
+    entry_squares_ += factor * factor * (sums.squares / kSquaredScale + pick_squares);
   }
 }
 
@@ -303,10 +305,10 @@ Fp8Gradients::Estimate Fp8Gradients::Judge() {
     double by_mean;  // entry_squares_ times the squared norm of the weight's mean row
   };
   Totals own{{}, noise_, entries_, 0};
-  signal_.Download(backend_, {&own.signal, 1});
   std::vector<float> means(model_.width());
-  backend_.Download(means.data(), weight_.features().means.data, 4 * model_.width());
+  side_->Download(means.data(), weight_.features().means.data, 4 * model_.width());
   for (const double mean : means) own.by_mean += entry_squares_ * mean * mean;
+  signal_.Download(backend_, {&own.signal, 1});
   const std::vector<Totals> ranks = model_.communicator != nullptr
                                         ? FromAll(model_, DeviceArray(backend_, std::vector{own}))
                                         : std::vector{own};

@@ -2,17 +2,18 @@
 #pragma once
 
 #include "engine/entries.h"
+#include "engine/plans/fp8/kept_tail.h"
 #include "engine/plans/fp8/tail_rows.h"
 #include "engine/plans/plan.h"
 
 namespace lossd {
 
 // What Forward has done for the first columns of all rows.
-struct KeptTail {
+struct SplitColumns {
   TailRows rows;  // Their products with the weight have been added by the time that Run is called.
   int64_t cols;
-  Fp8Scratch tail;                     // [rows, cols], unless only the hidden gradient is wanted
-  int64_t slice_cols;                  // of it, to transpose at a time
+  std::optional<KeptTail> tail;        // unless only the hidden gradient is wanted
+  int64_t slice_cols;                  // of it, to multiply at a time
   std::shared_ptr<const Event> split;  // behind the last Split, and if possible before the products
 };
 
@@ -35,12 +36,14 @@ class Fp8Gradients {
                const OperandScales& weight, int64_t widest);
 
   // Writes all of `pass.gradients`, and waits. All ranks get the same estimate.
-  Estimate Run(std::optional<KeptTail> kept);
+  Estimate Run(std::optional<SplitColumns> kept);
 
   int64_t tiles() const { return tiles_; }
   double flops() const { return flops_; }
 
  private:
+  static constexpr int32_t kNoGradient = -2;
+
   // Sums of squares, in units squared.
   struct Squares {
     double hidden = 0;
@@ -51,7 +54,10 @@ class Fp8Gradients {
   // Rows of the selection, while they are being walked.
   struct Block {
     TailRows rows;
-    std::vector<RowTally> tallies;  // as they stood when they were last fetched
+    std::vector<int32_t> listed;  // of each row's picks, for the head's gradients
+    // The host reads the device's results behind these, and so need not wait for later GEMMs.
+    std::shared_ptr<const Event> split = nullptr;      // the latest
+    std::shared_ptr<const Event> quantised = nullptr;  // the hidden states
     // The hidden states in e4m3, if the weight's gradient is wanted.
     std::optional<OperandScales> scales = std::nullopt;
     Fp8Scratch hidden = {};
@@ -68,18 +74,17 @@ class Fp8Gradients {
 
   bool for_head() const { return weight_gradient_ || bias_gradient_; }
   Block Open(TailRows rows, bool for_head) const;
-  void WalkAllRows(std::optional<KeptTail> kept);
+  void WalkAllRows(std::optional<SplitColumns> kept);
   void WalkBlocks();
   // Recomputes one slice of a block, and adds it to the gradients that the flags name.
   void Recompute(Block& block, RowView& hidden, int64_t first_col, bool for_hidden, bool for_head);
 
-  // The picks that the block has gained since its tallies were last fetched, or with `all` every
-  // one, and the targets among `cols`. Waits for `split`, but not for later work.
-  Listed List(Block& block, const Event& split, RowRange cols, bool all);
-  // For one slice of the head's gradients, in this order.
-  Fp8Scratch MultiplyTransposed(const Block& block, const Fp8Matrix& tail);
-  void FinishSlice(const Block& block, const Fp8Matrix& transposed, const Lines& exact,
-                   int64_t first_col);
+  // The targets among `cols`, and the picks that have not been listed yet, or with `all` every one.
+  Listed List(Block& block, RowRange cols, bool all);
+  // For one slice of the head's gradients, in this order. `lines` is its tail, transposed.
+  Scratch MultiplyLines(const Block& block, const Fp8Matrix& lines);
+  void FinishSlice(const Block& block, const Fp8Matrix& lines, const Matrix& products,
+                   const Lines& exact, int64_t first_col);
   // Once a block has seen its last slice.
   void FinishHead(Block& block);
   void FinishHidden(Block& block);
@@ -97,16 +102,17 @@ class Fp8Gradients {
   float unit_ = 1;  // a power of two that keeps the squares within fp32's range
   // By row of the selection.
   std::vector<Coefficients> coefficients_;
-  std::vector<float> factors_;  // in units
+  std::vector<float> factors_;    // in units
+  std::vector<int32_t> targets_;  // as columns; kNoGradient if it has none
   DeviceArray<float> device_factors_;
+  DeviceArray<ListedRow> listed_rows_;
   DeviceArray<int32_t> sources_;        // its row of the hidden states, or -1 if it has no gradient
   DeviceArray<Coefficients> of_tiles_;  // scaled as SplitTail wants it; made on first use
   RowOptions options_;
 
   Matrix weight_gradient_;
   Matrix bias_gradient_;
-  Scratch slice_products_;  // [slice, H] fp32: one block's GEMM
-  Scratch slice_sums_;      // likewise: the gradient from the blocks before
+  Scratch slice_sums_;  // [slice, H] fp32: the gradient from the blocks before
 
   DeviceArray<Squares> signal_;
   Squares noise_;

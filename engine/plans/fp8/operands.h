@@ -15,8 +15,6 @@ struct Fp8Scratch : Fp8Matrix {
     data = static_cast<uint8_t*>(buffer->data());
   }
 
-  explicit operator bool() const { return buffer != nullptr; }
-
   Buffer buffer;
 };
 

@@ -9,6 +9,7 @@
 
 #include "engine/planner/choose.h"
 #include "engine/plans/fp8/gradients.h"
+#include "kernels/fp8/transpose.h"
 
 namespace lossd {
 namespace {
@@ -37,8 +38,12 @@ class Fp8Plan : public Plan {
   Work Forward(ForwardPass& pass) override {
     const int64_t rows = pass.rows();
     const bool keeps = tiling_.kept_cols > 0;
-    pass.EnqueueOutputs(keeps ? ScoreAndSplit(pass)
-                              : pass.scorer.Score({0, rows}, {}, tiling_.chunk_rows));
+    if (keeps) {
+      Prepare(pass);
+      tiling_.multiplies ? ScoreAndMultiply(pass) : ScoreAndKeep(pass);
+    } else {
+      pass.EnqueueOutputs(pass.scorer.Score({0, rows}, {}, tiling_.score_rows));
+    }
     return {.plan = Execution::FP8,
             .rows = rows,
             .chunks = CeilDiv(rows, tiling_.chunk_rows),
@@ -53,9 +58,8 @@ class Fp8Plan : public Plan {
       pass.MakeRoom(tiling_.working_bytes);
       kept_->split = pass.backend.Record();
     }
-    const bool multiplies = kept_ && !tiling_.multiplies && pass.Wants(pass.task.model.hidden);
     const Selection& selection =
-        pass.Selected(multiplies ? Overlap([&] { MultiplyKept(pass); }) : nullptr);
+        pass.Selected(MultiplyKept(pass, {tiling_.early_cols, tiling_.kept_cols}));
     Work work{Execution::FP8, selection.size()};
     if (selection.size() == 0) {
       kept_.reset();
@@ -87,48 +91,81 @@ class Fp8Plan : public Plan {
   }
 
  private:
-  Pending ScoreAndSplit(ForwardPass& pass) {
-    const BoundModel& model = pass.model();
-    const int64_t rows = pass.rows();
-    const int64_t cols = std::min(tiling_.kept_cols, model.weight.rows);
+  void Prepare(const ForwardPass& pass) {
     const Fp8Sweep& sweep = tiling_.sweep;
-    weight_ = OperandScales::OfWeight(model);
-    kept_ = KeptTail{
-        {model, {0, rows}, sweep.fraction, sweep.slots, pass.Wants(pass.task.model.hidden)},
-        tiling_.kept_cols,
-        {pass.backend, tiling_.multiplies ? tiling_.chunk_rows : rows, cols},
-        tiling_.slice_cols,
-        nullptr};
-    // Each chunk reads all of the weight, so that is quantised only once if it fits.
-    const Fp8Scratch whole = tiling_.multiplies && tiling_.slice_cols >= cols
-                                 ? weight_->QuantiseWeight(model, 0, cols)
-                                 : Fp8Scratch();
-    const Scratch room(pass.backend, model.weight.dtype, tiling_.chunk_rows, cols);
+    weight_ = OperandScales::OfWeight(pass.model());
+    kept_ = SplitColumns{{pass.backend, {0, pass.rows()}, sweep.fraction, sweep.slots},
+                         tiling_.kept_cols,
+                         std::nullopt,
+                         tiling_.slice_cols,
+                         nullptr};
+  }
+
+  // Calls split(a chunk's kept matrix, its first row) after scoring each.
+  Pending ScoreChunks(ForwardPass& pass, int64_t cols,
+                      const std::function<void(const Matrix&, int64_t)>& split) const {
+    const Scratch room(pass.backend, pass.model().weight.dtype, tiling_.chunk_rows, cols);
     Pending scores;
-    for (int64_t row = 0; row < rows; row += tiling_.chunk_rows) {
-      const Matrix chunk = room.Rows(0, std::min(tiling_.chunk_rows, rows - row));
-      scores.Append(pass.scorer.Score({row, row + chunk.rows}, chunk, chunk.rows));
-      const Fp8Matrix tail = kept_->tail.Rows(tiling_.multiplies ? 0 : row, chunk.rows);
-      kept_->rows.Split(model, *weight_, chunk, pass.scorer.latest_stats(), row, 0, tail);
-      if (whole) {
-        kept_->rows.Multiply(pass.backend, tail, whole, row, 0);
-      } else if (tiling_.multiplies) {
-        MultiplySlices(model, tail, row);
-      }
+    for (int64_t row = 0; row < pass.rows(); row += tiling_.chunk_rows) {
+      const Matrix chunk = room.Rows(0, std::min(tiling_.chunk_rows, pass.rows() - row));
+      scores.Append(pass.scorer.Score({row, row + chunk.rows}, chunk, tiling_.score_rows));
+      split(chunk, row);
     }
-    if (tiling_.multiplies) kept_->tail = {};
     return scores;
   }
 
-  // This needs no row gradient, so a GPU does it while the host computes those.
-  void MultiplyKept(const Pass& pass) { MultiplySlices(pass.model(), kept_->tail, 0); }
+  void ScoreAndKeep(ForwardPass& pass) {
+    const BoundModel& model = pass.model();
+    const int64_t cols = std::min(tiling_.kept_cols, model.weight.rows);
+    const KeptTail& tail = kept_->tail.emplace(
+        pass.backend, pass.rows(), cols,
+        tiling_.in_gradient ? &pass.wanted.at(pass.task.model.weight) : nullptr);
+    Pending scores = ScoreChunks(pass, cols, [&](const Matrix& chunk, int64_t row) {
+      tail.ForEachSlice({0, cols}, cols, [&](const Fp8Matrix& lines, int64_t col) {
+        kept_->rows.Split(model, *weight_, chunk.Cols(col, lines.rows), pass.scorer.latest_stats(),
+                          row, col, {.by_token = lines.Cols(row, chunk.rows)});
+      });
+    });
+    pass.EnqueueOutputs(std::move(scores), MultiplyKept(pass, {0, tiling_.early_cols}));
+  }
 
-  void MultiplySlices(const BoundModel& model, const Fp8Matrix& tail, int64_t first_row) {
-    for (int64_t col = 0; col < tail.cols; col += tiling_.slice_cols) {
-      const int64_t cols = std::min(tiling_.slice_cols, tail.cols - col);
-      kept_->rows.Multiply(model.backend, tail.Cols(col, cols),
-                           weight_->QuantiseWeight(model, col, cols), first_row, col);
+  // The tail's product with the weight needs no row gradient, so a GPU forms it while the host
+  // works.
+  Overlap MultiplyKept(const Pass& pass, RowRange cols) {
+    if (!kept_ || !kept_->tail || !pass.Wants(pass.task.model.hidden) || cols.size() == 0) {
+      return nullptr;
     }
+    return [this, &model = pass.model(), cols] {
+      kept_->tail->ForEachSlice(cols, tiling_.slice_cols, [&](const Fp8Matrix& lines, int64_t col) {
+        const Fp8Scratch tail(model.backend, lines.cols, lines.rows);
+        model.backend.Run(TransposeBytes{lines, tail});
+        kept_->rows.Multiply(model, tail, weight_->QuantiseWeight(model, col, tail.cols), 0, col);
+      });
+    };
+  }
+
+  void ScoreAndMultiply(ForwardPass& pass) {
+    const BoundModel& model = pass.model();
+    const int64_t cols = model.weight.rows;
+    // Each chunk reads all of the weight, so that is quantised only once if it fits.
+    const Fp8Scratch whole =
+        tiling_.slice_cols >= cols ? weight_->QuantiseWeight(model, 0, cols) : Fp8Scratch();
+    const Fp8Scratch room(pass.backend, tiling_.chunk_rows, cols);
+    const auto multiply = [&](int64_t row) {
+      const Fp8Matrix tail = room.Rows(0, std::min(room.rows, pass.rows() - row));
+      for (int64_t col = 0; col < cols; col += tiling_.slice_cols) {
+        const int64_t count = std::min(tiling_.slice_cols, cols - col);
+        kept_->rows.Multiply(model, tail.Cols(col, count),
+                             whole ? whole : weight_->QuantiseWeight(model, col, count), row, col);
+      }
+    };
+    const int64_t last = (pass.rows() - 1) / tiling_.chunk_rows * tiling_.chunk_rows;
+    Pending scores = ScoreChunks(pass, cols, [&](const Matrix& chunk, int64_t row) {
+      kept_->rows.Split(model, *weight_, chunk, pass.scorer.latest_stats(), row, 0,
+                        {.by_row = room.Rows(0, chunk.rows)});
+      if (row < last) multiply(row);
+    });
+    pass.EnqueueOutputs(std::move(scores), [&] { multiply(last); });
   }
 
   // Uses up what was kept. Nothing if the workspace is too small.
@@ -155,7 +192,7 @@ class Fp8Plan : public Plan {
 
   const Fp8Tiling tiling_;
   std::optional<OperandScales> weight_;
-  std::optional<KeptTail> kept_;
+  std::optional<SplitColumns> kept_;
 };
 
 }  // namespace

@@ -61,6 +61,15 @@ struct StripeSums {
     }
   }
 
+  // So that the tail's line is on its way while the entries are gathered.
+  __device__ __forceinline__ void Prefetch(const TailProduct& tail, int64_t line) const {
+#pragma unroll
+    for (int p = 0; p < kLanePacks; ++p) {
+      if (Column(p) >= tail.gemm.cols) continue;
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(tail.gemm.At(line * tail.gemm.stride + Column(p))));
+    }
+  }
+
   __device__ __forceinline__ void Add(const TailProduct& tail, int64_t line) {
 #pragma unroll
     for (int p = 0; p < kLanePacks; ++p) tail.AddTo<Team<false>>(packs[p], line, Column(p));
@@ -87,6 +96,7 @@ struct StripeSums {
 template <bool kUsual, class Product>
 __global__ void __launch_bounds__(kBlock, 3)
     SumLines(const __grid_constant__ Product product, int groups) {
+  constexpr bool kHasTail = std::is_same_v<Product, ProductWithTail>;
   __shared__ int32_t begins[kMostLines];
   __shared__ int32_t ends[kMostLines];
   __shared__ float parts[kWarps][kLanePacks * kPack][kWarp];
@@ -99,7 +109,7 @@ __global__ void __launch_bounds__(kBlock, 3)
   const auto line_of = [&](int slot) { return group + int64_t{slot} * groups; };
   const auto is_long = [&](int slot) { return ends[slot] - begins[slot] > kLongLine; };
   const auto finish = [&](int slot, StripeSums<kUsual>& sums) {
-    if constexpr (std::is_same_v<Product, ProductWithTail>) sums.Add(product.tail, line_of(slot));
+    if constexpr (kHasTail) sums.Add(product.tail, line_of(slot));
     const float square = WarpSum(sums.Store(product, line_of(slot)));
     if (OwnLane() == 0) squares[slot] = square;
   };
@@ -137,6 +147,7 @@ __global__ void __launch_bounds__(kBlock, 3)
   for (int slot = OwnWarp(); slot < count;) {
     if (!is_long(slot)) {
       StripeSums<kUsual> sums{first};
+      if constexpr (kHasTail) sums.Prefetch(product.tail, line_of(slot));
       sums.Gather(product, begins[slot], ends[slot], kWarp);
       finish(slot, sums);
     }
