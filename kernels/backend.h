@@ -17,15 +17,16 @@ namespace lossd {
 // kernels that it runs. The folders rows, sparse, sets and fp8 define them.
 template <class Kernel>
 struct Staged;
-using RowKernel = std::variant<
-    const struct CombineRows*, const struct ScoreLogits*, const struct RefineRows*,
-    const struct DifferentiateLogits*, const struct SetTargets*, const struct SplitRows*,
-    const struct FindLowBits*, const struct UnmaskTargets*, const struct RescaleKept*,
-    const struct CrossEntropyRows*, const struct PairwiseRows*, const struct DistilRows*,
-    const struct DistilTile*, const struct SoftLabelRows*, const struct SoftLabelTile*,
-    const struct VariationRows*, const struct VariationGradient*, const Staged<ScoreLogits>*,
-    const Staged<RefineRows>*, const Staged<DistilRows>*, const Staged<SoftLabelRows>*,
-    const struct SumTail*, const struct OperandNoise*>;
+using RowKernel =
+    std::variant<const struct CombineRows*, const struct ScoreLogits*, const struct RefineRows*,
+                 const struct DifferentiateLogits*, const struct SetTargets*,
+                 const struct SplitRows*, const struct FindLowBits*, const struct UnmaskTargets*,
+                 const struct RescaleKept*, const struct CrossEntropyRows*,
+                 const struct PairwiseRows*, const struct DistilRows*, const struct DistilTile*,
+                 const struct SoftLabelRows*, const struct SoftLabelTile*,
+                 const struct VariationRows*, const struct VariationGradient*,
+                 const Staged<ScoreLogits>*, const Staged<RefineRows>*, const Staged<DistilRows>*,
+                 const Staged<SoftLabelRows>*, const struct SumTail*, const struct OperandNoise*>;
 using SparseKernel =
     std::variant<const struct DrawPicks*, const struct PackPicks*, const struct WeighPicks*,
                  const struct SortByColumn*, const struct SparseProduct*, const struct AddSquare*,

@@ -20,7 +20,7 @@ class FusedKernels {
   // A GEMM followed by ScoreLogits. The kept matrix has a scale of its own: see kept_scale.
   // With a communicator, `weight` is this rank's slice, and the statistics are the whole rows'.
   // A row's statistics have the same bits whatever the other rows are, and whatever is kept.
-  // Candidates are collected only if nothing is kept.
+  // Candidates are collected only if nothing is kept or excluded.
   virtual void Score(const Matrix& hidden, const CastMatrix& weight, const LogitOptions& options,
                      const int32_t* targets, RowStats* stats, const Kept& kept,
                      Communicator* communicator, const CandidateLists& candidates) = 0;

@@ -80,7 +80,8 @@ std::unique_ptr<Plan> LastResort(BackwardPass& pass) {
     const Problem problem = pass.ProblemOf(pass.rows());
     const std::optional<Fp8Sweep> sweep =
         PlanFp8Sweep(problem, kFp8Fraction, pass.workspace_bytes, pass.execution);
-    const auto tiling = sweep ? std::optional(Fp8Tiling{*sweep, pass.rows(), pass.rows()}) : std::nullopt;
+    const auto tiling =
+        sweep ? std::optional(Fp8Tiling{*sweep, pass.rows(), pass.rows()}) : std::nullopt;
     if (auto fp8 = Fp8InPlaceOf(pass, problem, exact, tiling)) return fp8;
   }
   return MakeRecomputePlan(exact);

@@ -71,6 +71,16 @@ void ShrinkBlocksForEarlyRows(const Problem& p, int64_t most, int64_t workspace,
       std::max(tiling.working_bytes, tiling.held_bytes + tiling.gemm_rows * SumsPerRow(p));
 }
 
+// Backward's share is the last `each` rows, which hide its formula. If all rows are early, no later
+// GEMM hides the host's work on the factors either, so its share is twice that. Forward keeps at
+// least a third, as fewer rows are not worth reading the weight for.
+void SetEarlyRows(const Problem& p, int64_t rows, int64_t each, Tiling& tiling) {
+  const int64_t third = std::min(rows, RoundUp(rows / 3 + 1, p.device.tile));
+  tiling.early_rows = rows;
+  tiling.early_split = rows < p.rows ? rows - each : std::max(third, rows - 2 * each);
+  tiling.held_bytes += rows * SumsPerRow(p);
+}
+
 void AddEarlyRows(const Problem& p, int64_t workspace, const Execution& limits, Tiling& tiling) {
   if (!p.hidden_gradient) return;
   const int64_t each = FormulaRows(p, limits);
@@ -78,14 +88,17 @@ void AddEarlyRows(const Problem& p, int64_t workspace, const Execution& limits, 
   for (const int64_t away : {p.served && limits.work_ahead() ? served : 0, int64_t{0}}) {
     const int64_t rows = std::min((2 + away) * each, p.rows);
     if (tiling.working_bytes + rows * SumsPerRow(p) > workspace) continue;
-    tiling.early_rows = rows;
-    // Backward's share is the last `each` rows, which hide its formula. If all rows are early, no
-    // later GEMM hides the host's work on the factors either, so its share is twice that. Forward
-    // keeps at least a third, as fewer rows are not worth reading the weight for.
-    const int64_t third = std::min(rows, RoundUp(rows / 3 + 1, p.device.tile));
-    tiling.early_split = rows < p.rows ? rows - each : std::max(third, rows - 2 * each);
-    tiling.held_bytes += rows * SumsPerRow(p);
+    SetEarlyRows(p, rows, each, tiling);
     tiling.working_bytes += rows * SumsPerRow(p);
+    return;
+  }
+  // If all rows are early, no block stands beside them, and they are gone before the weight
+  // gradient exists.
+  const int64_t all = tiling.held_bytes + p.rows * SumsPerRow(p);
+  if (2 * each >= p.rows && limits.borrow() &&
+      all <= workspace + std::min(p.weight_gradient_bytes, p.gradient_bytes)) {
+    SetEarlyRows(p, p.rows, each, tiling);
+    tiling.working_bytes = std::max(tiling.working_bytes, std::min(all, workspace));
     return;
   }
   ShrinkBlocksForEarlyRows(p, std::min(2 * each, p.rows), workspace, tiling);

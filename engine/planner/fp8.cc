@@ -12,7 +12,8 @@ using v1::Execution;
 
 constexpr int64_t kLine = Fp8Matrix::StrideFor(1);
 
-// A row of a real model has a tenth of the picks that it could have. Room is set aside for an eighth.
+// A row of a real model has a tenth of the picks that it could have. Room is set aside for an
+// eighth.
 int64_t UsualEntries(int64_t slots) { return slots / 8 + 1; }
 
 int64_t PicksPerRow(int64_t slots) {
@@ -34,8 +35,8 @@ int64_t HeadPerRow(const Problem& p, int64_t slots) {
   return TrainsHead(p) ? RoundUp(p.width, kFp8Alignment) + UsualEntries(slots) * kSortingBytes : 0;
 }
 
-// The two GEMMs' memory for a column of the tail. The hidden gradient's has the tail of so many rows
-// and the weight in 8 bits. The weight gradient's follows it, and has an fp32 product.
+// The two GEMMs' memory for a column of the tail. The hidden gradient's has the tail of so many
+// rows and the weight in 8 bits. The weight gradient's follows it, and has an fp32 product.
 int64_t ForHiddenPerCol(const Problem& p, int64_t rows) {
   return p.hidden_gradient ? rows + RoundUp(p.width, kFp8Alignment) : 0;
 }
@@ -113,9 +114,11 @@ std::optional<Fp8Tiling> FitKept(const Problem& p, Fp8Tiling tiling, int64_t wor
   tiling.slice_cols =
       SliceCols(p, std::max(std::min(spare, p.device.largest_tile_bytes) / per_col, kLine), limits);
   const int64_t slice = Fp8Matrix::StrideFor(tiling.slice_cols) * per_col;
-  const int64_t for_lines = limits.borrow() ? room - slice : std::min(room - slice, workspace - held);
+  const int64_t for_lines =
+      limits.borrow() ? room - slice : std::min(room - slice, workspace - held);
   const int64_t for_chunks = forward - p.rows * PicksPerRow(slots);
-  const int64_t for_cols = for_chunks - least * (p.costs.score_per_row + PaddedStride(1) * p.element_bytes);
+  const int64_t for_cols =
+      for_chunks - least * (p.costs.score_per_row + PaddedStride(1) * p.element_bytes);
   if (for_lines < 0 || for_cols < 0) return {};
 
   const int64_t chunk_col = least * p.element_bytes;
@@ -131,14 +134,14 @@ std::optional<Fp8Tiling> FitKept(const Problem& p, Fp8Tiling tiling, int64_t wor
   tiling.score_rows = std::min(chunk, tiling.chunk_rows);
   // The GEMM that takes as long as a formula. A CPU never waits for one, but its tests cover this.
   const double early = p.device.fp8_speed * p.device.formula_depth * WaveRows(p) / p.rows;
-  tiling.early_cols =
-      std::min(RoundUp(static_cast<int64_t>(early) + 1, kLine), tiling.kept_cols / 2 / kLine * kLine);
+  tiling.early_cols = std::min(RoundUp(static_cast<int64_t>(early) + 1, kLine),
+                               tiling.kept_cols / 2 / kLine * kLine);
   tiling.held_bytes = held + lent + lines;
   const int64_t peak = std::max(slice + p.rows * HeadPerRow(p, slots),
                                 tiling.chunk_rows * (per_row + p.costs.score_per_row));
-  tiling.working_bytes =
-      std::min(workspace, std::max(held + lines + peak,
-                                   tiling.kept_cols < p.vocab ? tiling.sweep.working_bytes : 0));
+  tiling.working_bytes = std::min(
+      workspace,
+      std::max(held + lines + peak, tiling.kept_cols < p.vocab ? tiling.sweep.working_bytes : 0));
   return tiling;
 }
 
@@ -149,7 +152,11 @@ std::optional<Fp8Tiling> FitTrained(const Problem& p, Fp8Tiling tiling, int64_t 
   const std::optional<Fp8Sweep> sweep = PlanFp8Sweep(p, kFp8Fraction, workspace, all_rows);
   if (!sweep || sweep->rows < p.rows) return {};
   tiling.sweep = *sweep;
-  tiling.sweep.tile_rows = Aligned(Capped(sweep->tile_rows, limits.max_rows()), p.rows);
+  const auto cap = [&](Fp8Slice& slice) {
+    slice.tile_rows = Aligned(Capped(slice.tile_rows, limits.max_rows()), p.rows);
+  };
+  cap(tiling.sweep.slice);
+  std::ranges::for_each(tiling.sweep.wide_slices, cap);
 
   // Forward's chunks and the kept lines vie for the same room.
   std::optional<Fp8Tiling> best;
@@ -166,24 +173,55 @@ std::optional<Fp8Tiling> FitTrained(const Problem& p, Fp8Tiling tiling, int64_t 
   return best;
 }
 
-// For blocks of `rows`, whose logits are formed `tile_rows` at a time.
-std::optional<Fp8Sweep> FitSweep(const Problem& p, float fraction, int64_t rows, int64_t tile_rows,
-                                 int64_t workspace, const Execution& limits) {
-  const int64_t slots = SlotsFor(p.vocab, fraction);
-  const bool whole = rows == p.rows;
-  const int64_t held = rows * HeldPerRow(p, slots);
-  const int64_t beside = rows * HeadPerRow(p, slots) + tile_rows * p.costs.tile_per_row;
-  // With one block, the tiles are gone before the hidden gradient exists.
-  const int64_t room = workspace + (whole ? p.hidden_gradient_bytes : 0) - held - beside;
-  const int64_t of_tile =
-      tile_rows * (p.element_bytes + p.costs.tile_per_entry) + ForHiddenPerCol(p, tile_rows);
-  const int64_t per_col = (TrainsHead(p) ? Fp8Matrix::StrideFor(rows) : 0) +
-                          std::max(of_tile, ForWeightPerCol(p)) + (whole ? 0 : ForWeightPerCol(p));
-  const int64_t cols = SliceCols(p, std::min(room, p.device.largest_tile_bytes) / per_col, limits);
-  if (held > workspace || cols == 0) return {};
-  return Fp8Sweep{fraction, slots, rows, tile_rows, cols,
-                  std::min(workspace, held + beside + Fp8Matrix::StrideFor(cols) * per_col)};
-}
+// The memory of a sweep over blocks of so many rows.
+class SweepRoom {
+ public:
+  SweepRoom(const Problem& p, int64_t slots, int64_t rows, int64_t workspace)
+      : p_(p),
+        rows_(rows),
+        held_(rows * HeldPerRow(p, slots)),
+        beside_(rows * HeadPerRow(p, slots)),
+        // With one block, the tiles are gone before the hidden gradient exists.
+        room_(held_ > workspace
+                  ? 0
+                  : workspace + (rows == p.rows ? p.hidden_gradient_bytes : 0) - held_ - beside_) {}
+
+  int64_t Bytes(const Fp8Slice& slice) const {
+    return held_ + beside_ + slice.tile_rows * p_.costs.tile_per_row +
+           Fp8Matrix::StrideFor(slice.cols) * PerCol(slice);
+  }
+
+  // Each slice rereads the rows' products, and has launches of its own. So tiles are made shorter
+  // until it has `wanted` columns, if that can be done.
+  Fp8Slice Widest(int64_t wanted, bool in_gradient, const Execution& limits) const {
+    const int64_t least = p_.device.ample_rows;
+    for (Fp8Slice slice{0, rows_, in_gradient};;) {
+      const int64_t room = room_ - slice.tile_rows * p_.costs.tile_per_row;
+      slice.cols =
+          SliceCols(p_, std::min(room, p_.device.largest_tile_bytes) / PerCol(slice), limits);
+      if (slice.tile_rows <= least || Reaches(slice, wanted, limits)) return slice;
+      slice.tile_rows = RoundUp(slice.tile_rows / 2, least);
+    }
+  }
+
+  bool Reaches(const Fp8Slice& slice, int64_t cols, const Execution& limits) const {
+    return slice.cols >= Capped(std::min({p_.vocab, rows_, cols}), limits.max_columns());
+  }
+
+ private:
+  int64_t PerCol(const Fp8Slice& slice) const {
+    const int64_t of_tile = slice.tile_rows * (p_.element_bytes + p_.costs.tile_per_entry) +
+                            ForHiddenPerCol(p_, slice.tile_rows);
+    return (TrainsHead(p_) && !slice.in_gradient ? Fp8Matrix::StrideFor(rows_) : 0) +
+           std::max(of_tile, ForWeightPerCol(p_)) + (rows_ == p_.rows ? 0 : ForWeightPerCol(p_));
+  }
+
+  const Problem& p_;
+  int64_t rows_;
+  int64_t held_;
+  int64_t beside_;
+  int64_t room_;
+};
 
 }  // namespace
 
@@ -192,25 +230,43 @@ TailLines LinesInGradient(int64_t rows, int64_t vocab, int64_t bytes) {
   return {bytes / stride == vocab ? vocab : bytes / stride / kLine * kLine, stride};
 }
 
+Fp8Slice Fp8Sweep::SliceFrom(int64_t first_col, int64_t vocab) const {
+  const int64_t left = vocab - first_col;
+  // One line is kept spare, for alignment.
+  const auto* wide = std::ranges::find_if(wide_slices, [&](const Fp8Slice& each) {
+    return each.cols > 0 && (std::min(each.cols, left) + 1) * tokens_per_col <= left;
+  });
+  Fp8Slice chosen = wide != wide_slices.end() ? *wide : slice;
+  chosen.cols = std::min(chosen.cols, left);
+  return chosen;
+}
+
 std::optional<Fp8Sweep> PlanFp8Sweep(const Problem& p, float fraction, int64_t workspace,
                                      const Execution& limits) {
+  const int64_t slots = SlotsFor(p.vocab, fraction);
+  const int64_t ample = 8 * p.device.accumulate_depth;
   // Entries are counted in 32 bits.
-  const int64_t countable = (1 << 30) / (SlotsFor(p.vocab, fraction) + 1);
-  for (int64_t most = Capped(std::min(p.rows, countable), limits.max_rows()); most > 0;
-       most = most == 1 ? 0 : CeilDiv(most, 2)) {
+  for (int64_t most = Capped(std::min(p.rows, (1 << 30) / (slots + 1)), limits.max_rows());
+       most > 0; most = most == 1 ? 0 : CeilDiv(most, 2)) {
     const int64_t rows = EvenPart(p, p.rows, most);
-    // Each slice rereads the rows' products. So shorter tiles are taken if they make a thin slice
-    // wider, and one that stays thin is worse than a second sweep.
-    const auto reaches = [&](const std::optional<Fp8Sweep>& sweep, int64_t cols) {
-      return sweep && sweep->cols >= Capped(std::min({p.vocab, rows, cols}), limits.max_columns());
-    };
-    std::optional<Fp8Sweep> sweep = FitSweep(p, fraction, rows, rows, workspace, limits);
-    for (int64_t tile = rows;
-         tile > p.device.ample_rows && !reaches(sweep, 8 * p.device.accumulate_depth);) {
-      tile = std::max(RoundUp(tile / 2, p.device.ample_rows), p.device.ample_rows);
-      sweep = FitSweep(p, fraction, rows, tile, workspace, limits);
+    const SweepRoom room(p, slots, rows, workspace);
+    const Fp8Slice slice = room.Widest(ample, false, limits);
+    // A slice that stays this thin is worse than a second sweep.
+    if (!room.Reaches(slice, p.device.accumulate_depth, limits)) continue;
+    Fp8Sweep sweep{fraction, slots, rows, slice, room.Bytes(slice)};
+    if (rows == p.rows && p.weight_gradient && slice.cols < ample) {
+      sweep.tokens_per_col = 1.0 * Fp8Matrix::StrideFor(rows) * p.vocab / p.weight_gradient_bytes;
+      int64_t cols = std::min(room.Widest(ample, true, limits).cols, ample);
+      for (Fp8Slice& wide : sweep.wide_slices) {
+        if (cols < slice.cols) break;
+        wide = room.Widest(cols, true, limits);
+        wide.cols = std::min(wide.cols, cols);
+        sweep.working_bytes = std::max(sweep.working_bytes, room.Bytes(wide));
+        cols = SliceCols(p, cols / 2, limits);
+      }
     }
-    if (reaches(sweep, p.device.accumulate_depth)) return sweep;
+    sweep.working_bytes = std::min(sweep.working_bytes, workspace);
+    return sweep;
   }
   return {};
 }
@@ -219,8 +275,10 @@ std::optional<Fp8Tiling> PlanFp8(const Problem& p, int64_t workspace, const Exec
   const std::optional<Fp8Sweep> sweep = PlanFp8Sweep(p, kFp8Fraction, workspace, limits);
   if (!sweep) return {};
   const Tiling scoring = FitRecompute(p, workspace, limits);
-  const Fp8Tiling bare{
-      .sweep = *sweep, .chunk_rows = scoring.score_rows, .score_rows = scoring.score_rows, .working_bytes = scoring.working_bytes};
+  const Fp8Tiling bare{.sweep = *sweep,
+                       .chunk_rows = scoring.score_rows,
+                       .score_rows = scoring.score_rows,
+                       .working_bytes = scoring.working_bytes};
   const bool forced = limits.plan() == Execution::FP8;
   const auto fit = TrainsHead(p) ? FitTrained : FitFrozen;
   const std::optional<Fp8Tiling> keeping = fit(p, bare, workspace, forced, limits);

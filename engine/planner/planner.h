@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <optional>
 
@@ -75,23 +76,37 @@ struct Sweep {
 // twice the exact entries, for 30% less noise.
 inline constexpr float kFp8Fraction = 0x1p-8f;
 
-// The tiles in which the FP8 plan recomputes the columns that it has not kept.
+// Columns that the FP8 plan recomputes at once.
+struct Fp8Slice {
+  int64_t cols = 0;
+  int64_t tile_rows = 0;  // whose logits are formed at a time
+  // Their transposed tail lies in the rows of the weight gradient that have yet to be written.
+  bool in_gradient = false;
+};
+
+// How the FP8 plan recomputes the columns that it has not kept.
 struct Fp8Sweep {
   float fraction;
   int64_t slots;  // for one row's picks
   int64_t rows;   // With fewer than all, the hidden gradient takes a sweep of its own.
-  int64_t tile_rows;  // of those, whose logits are formed at a time
-  int64_t cols;
+  Fp8Slice slice;
   int64_t working_bytes;
+
+  // Where `slice` is thin: wider ones in the gradient, each half the one before. One of them serves
+  // while `tokens_per_col` rows of the gradient are left for each of its columns.
+  std::array<Fp8Slice, 4> wide_slices = {};
+  double tokens_per_col = 0;
+
+  Fp8Slice SliceFrom(int64_t first_col, int64_t vocab) const;
 };
 
 struct Fp8Tiling {
-  Fp8Sweep sweep;          // of all rows at once, if any columns are kept
-  int64_t chunk_rows = 0;  // split at a time
-  int64_t score_rows = 0;  // of those, scored at a time
-  int64_t kept_cols = 0;   // that Forward splits
-  int64_t slice_cols = 0;  // of those, multiplied at a time
-  int64_t early_cols = 0;  // of those, multiplied while the host computes the outputs
+  Fp8Sweep sweep;            // of all rows at once, if any columns are kept
+  int64_t chunk_rows = 0;    // split at a time
+  int64_t score_rows = 0;    // of those, scored at a time
+  int64_t kept_cols = 0;     // that Forward splits
+  int64_t slice_cols = 0;    // of those, multiplied at a time
+  int64_t early_cols = 0;    // of those, multiplied while the host computes the outputs
   bool in_gradient = false;  // The first of those are kept in the memory of the weight gradient.
   // Forward multiplies the tail by the weight, and keeps only the products.
   bool multiplies = false;

@@ -26,23 +26,27 @@ class KeepPlan : public Plan {
             .chunks = CeilDiv(rows, tiling_.score_rows),
             .workspace_bytes = tiling_.working_bytes,
             .flops = pass.ScoringFlops(),
-            .held_bytes = tiling_.held_bytes};
+            .held_bytes = tiling_.held_bytes,
+            .borrowed_bytes = std::max<int64_t>(tiling_.held_bytes - tiling_.working_bytes, 0)};
   }
 
   std::optional<Work> Backward(BackwardPass& pass) override {
     pass.MakeRoom(tiling_.working_bytes);
-    const Sinks sinks = pass.gradients.Open();
+    Sinks sinks = pass.gradients.Hidden();
+    sinks.small = pass.gradients.Small();
     const Selection& selection =
         pass.Selected(EarlyGemm(pass, {tiling_.early_split, tiling_.early_rows}));
     const int64_t rows = selection.size();
     if (rows == 0) {
-      Clear(pass.backend, sinks);
+      early_ = {};
+      Clear(pass.backend, pass.gradients.Open());
       return Work{v1::Execution::KEEP};
     }
     const bool streamed = pass.context.streamed && sinks.on_final;
     const int64_t block = std::min(rows, streamed ? tiling_.streamed_rows : tiling_.gemm_rows);
-    const int64_t redone = MultiplyKept(pass.scorer, selection, {0, pass.rows()}, kept_, block,
-                                        tiling_.redo_rows, sinks, std::move(early_));
+    const int64_t redone =
+        MultiplyKept(pass.scorer, selection, {0, pass.rows()}, kept_, block, tiling_.redo_rows,
+                     sinks, std::move(early_), [&] { return pass.gradients.Weight(); });
     return Work{.plan = v1::Execution::KEEP,
                 .rows = rows,
                 .chunks = CeilDiv(rows, block),

@@ -145,7 +145,8 @@ void KeptGemms::HeadGradients(int64_t first_col, const Matrix& weight, const Sma
 }
 
 int64_t MultiplyKept(Scorer& scorer, Selection selection, RowRange range, const Matrix& kept,
-                     int64_t block_rows, int64_t redo_rows, const Sinks& sinks, Scratch early) {
+                     int64_t block_rows, int64_t redo_rows, const Sinks& sinks, Scratch early,
+                     const std::function<Matrix()>& late_weight) {
   const BoundModel& model = scorer.model();
   const ProfilerRange profiled(model.backend, "lossd gradient GEMMs");
   KeptGemms gemms(scorer, std::move(selection), range, kept, early, redo_rows);
@@ -168,7 +169,7 @@ int64_t MultiplyKept(Scorer& scorer, Selection selection, RowRange range, const 
       writer.Write(first, sums ? std::exchange(sums, {}) : multiply(first));
     }
   }
-  gemms.HeadGradients(0, sinks.weight, sinks.small, sinks.accumulate);
+  gemms.HeadGradients(0, late_weight ? late_weight() : sinks.weight, sinks.small, sinks.accumulate);
   return gemms.redone_rows();
 }
 

@@ -58,8 +58,10 @@ class KeptGemms {
 };
 
 // Both GEMMs for a kept matrix that has all columns. The arguments are as above, and the hidden
-// gradient is formed `block_rows` at a time. Returns the rows that had to be recomputed.
+// gradient is formed `block_rows` at a time. With `late_weight`, that is asked for the weight
+// gradient once `early` has been freed. Returns the rows that had to be recomputed.
 int64_t MultiplyKept(Scorer& scorer, Selection selection, RowRange range, const Matrix& kept,
-                     int64_t block_rows, int64_t redo_rows, const Sinks& sinks, Scratch early);
+                     int64_t block_rows, int64_t redo_rows, const Sinks& sinks, Scratch early,
+                     const std::function<Matrix()>& late_weight = nullptr);
 
 }  // namespace lossd

@@ -18,14 +18,14 @@ constexpr int64_t kSampleStep = 64;
 
 struct Filter {
   // The floor is the sample's `rank`-th largest logit. The number of a row's top k that are in the
-  // sample is about Poisson distributed, and reaches `rank` for less than one row in 10^7.
+  // sample is about Poisson distributed, and reaches `rank` for less than one row in 10^6.
   int rank;
   // As few rows have more logits than this above their floor, unless many are equal.
   int capacity;
 
   static std::optional<Filter> For(int64_t k, const BoundModel& model) {
     const double mean = 1.0 * k / kSampleStep;
-    const int rank = std::ceil(mean + 6 * std::sqrt(mean) + 6);
+    const int rank = std::ceil(mean + 5 * std::sqrt(mean) + 4);
     const int capacity = kSampleStep * std::ceil(rank + 8 * std::sqrt(rank) + 10);
     if (model.fused == nullptr || model.weight.rows < 4 * int64_t{capacity}) return std::nullopt;
     return Filter{rank, capacity};

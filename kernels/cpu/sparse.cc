@@ -113,7 +113,7 @@ void Multiply(const SparseProduct& product, const TailProduct* tail) {
       const Row row{sums.data(), DType::kF32, width};
       for (int first = 0; tail != nullptr && first < width; first += kPack) {
         Pack pack = Team::Load(row, first);
-        tail->AddTo<Team>(pack, line, start + first);
+        tail->AddTo<Team>(pack, line, start + first, Team::Load(tail->gemm[line], start + first));
         Team::Store(row, first, pack);
       }
       const Row out = product.out.Cols(start, width)[to];

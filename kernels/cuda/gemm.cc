@@ -219,9 +219,9 @@ void CudaBackend::RunFp8Gemm(const Fp8Gemm& gemm) {
     choose(handle, &operation, &asked.operand, &asked.tail, &asked.out, &asked.out, &preference, 1,
            &choice, &found);
     if (found == 0) continue;
-    status = multiply(handle, &operation, &gemm.scale, gemm.operand.data, &real.operand, gemm.tail.data,
-                      &real.tail, &beta, gemm.out.data, &real.out, gemm.out.data, &real.out,
-                      &choice.algo, blas_scratch_->data(), kScratchBytes, stream_);
+    status = multiply(handle, &operation, &gemm.scale, gemm.operand.data, &real.operand,
+                      gemm.tail.data, &real.tail, &beta, gemm.out.data, &real.out, gemm.out.data,
+                      &real.out, &choice.algo, blas_scratch_->data(), kScratchBytes, stream_);
     if (status != CUBLAS_STATUS_NOT_SUPPORTED && status != CUBLAS_STATUS_INVALID_VALUE) break;
   }
   CheckBlas(status, "cublasLtMatmul in FP8");

@@ -9,23 +9,39 @@
 
 namespace lossd {
 
-// The usual weight: bf16 in whole, aligned pairs of packs, and read as it is.
-inline bool IsPlainBf16(const Term& term) {
+// The usual operand: bf16 in whole, aligned pairs of packs.
+inline bool IsUsualBf16(const Term& term) {
   return term.source.InWholePacksOf(DType::kBF16) && term.source.cols % kFp8Alignment == 0 &&
-         term.rows == nullptr && term.scales == nullptr && term.common == nullptr &&
-         term.scale == 1 && term.rounding == DType::kF32;
+         term.rounding == DType::kF32;
 }
 
-// A pack of a term's row i, in fp32. With a Team of whole packs the term is plain bf16. There is
-// then no branch, so that a thread's loads can all be in flight at once.
+// With a Team of whole packs, the next two take the term to be that.
+
+template <class Team>
+LOSSD_HD void PrefetchTerm([[maybe_unused]] const Term& term, [[maybe_unused]] int64_t i,
+                           [[maybe_unused]] int first) {
+#ifdef __CUDA_ARCH__
+  if (!Team::kWholePacks || term.rows != nullptr) return;
+  const auto* values = static_cast<const uint16_t*>(term.source.data) + i * term.source.stride;
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(values + first));
+#endif
+}
+
+// A pack of a term's row i, in fp32.
 template <class Team>
 LOSSD_HD Pack LoadTerm(const Term& term, int64_t i, int first) {
   Pack pack;
   if constexpr (Team::kWholePacks) {
-    const auto* values = static_cast<const uint16_t*>(term.source.data) + i * term.source.stride;
-    const SixteenBytes bytes = *reinterpret_cast<const SixteenBytes*>(values + first);
+    // Without a branch, so that a thread's loads can all be in flight at once.
+    const int32_t row = term.rows != nullptr ? term.rows[i] : static_cast<int32_t>(i);
+    const auto* values = static_cast<const uint16_t*>(term.source.data) + first;
+    const SixteenBytes bytes =
+        *reinterpret_cast<const SixteenBytes*>(values + (row < 0 ? 0 : row) * term.source.stride);
+    const float factor = term.factor(i);
     LOSSD_UNROLL
-    for (int k = 0; k < kPack; ++k) pack[k] = FromBf16(bytes.words[k / 2] >> k % 2 * 16);
+    for (int k = 0; k < kPack; ++k) {
+      pack[k] = row < 0 ? 0 : factor * FromBf16(bytes.words[k / 2] >> k % 2 * 16);
+    }
   } else {
     const Row row = term.row(i);
     pack = Team::Load(row, first);
@@ -60,7 +76,7 @@ struct MeasureFeatures {
   LOSSD_HD int64_t packs() const { return CeilDiv(out.sums.cols, kPack); }
   LOSSD_HD int64_t items() const { return out.sums.rows * packs(); }
 
-  bool usual() const { return IsPlainBf16(in); }
+  bool usual() const { return IsUsualBf16(in); }
 
   template <class Team>
   LOSSD_HD void Run(int64_t item) const {
@@ -137,10 +153,11 @@ struct OperandNoise {
   int64_t rows() const { return out.cols; }
   int64_t width() const { return features.means.cols; }
 
-  bool usual() const { return IsPlainBf16(in); }
+  bool usual() const { return IsUsualBf16(in); }
   LOSSD_HD OperandNoise AsUsual() const {
-    OperandNoise known{{in.source}, features, out};
+    OperandNoise known = *this;
     known.in.source.dtype = DType::kBF16;
+    known.in.rounding = DType::kF32;
     known.features.means.dtype = known.features.scales.dtype = DType::kF32;
     return known;
   }
@@ -152,7 +169,8 @@ struct OperandNoise {
 
   template <class Team>
   LOSSD_HD void operator()(Team& team, int64_t i) const {
-    const Row row = in.row(i);
+    Row row = in.row(i);
+    row.dtype = in.source.dtype;  // even for a row of zeros, so that it can be a constant
     const float factor = row.data != nullptr ? in.factor(i) : 0;
     const auto fold = [&](Variance& variance, int first, Pack& values, Pack& means) {
       RoundPack(in.rounding, values);

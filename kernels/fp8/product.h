@@ -17,14 +17,18 @@ struct TailProduct {
   float unit;
   const float* factors;     // [lines], or null for ones
   const RowTally* tallies;  // [lines], or null if the means are 0
-  Matrix earlier;           // or absent; may be the output
+  Matrix earlier;           // fp32, or absent; may be the output
 
+  // `products` is that pack of `gemm`.
   template <class Team>
-  LOSSD_HD void AddTo(Pack& sums, int64_t line, int first) const {
-    const Pack products = Team::Load(gemm[line], first);
-    const Pack scales = Team::Load(features.scales[0], first);
-    const Pack means = Team::Load(features.means[0], first);
-    const Pack before = Team::Load(earlier[line], first);
+  LOSSD_HD void AddTo(Pack& sums, int64_t line, int first, const Pack& products) const {
+    const auto load = [first](Row row) {
+      row.dtype = DType::kF32;  // as a constant
+      return Team::Load(row, first);
+    };
+    const Pack scales = load(features.scales[0]);
+    const Pack means = tallies != nullptr ? load(features.means[0]) : Pack{};
+    const Pack before = load(earlier[line]);
     const float factor = factors != nullptr ? unit * factors[line] : unit;
     const float shares = tallies != nullptr ? tallies[line].tail.shares / kTailScale : 0;
     const float to_shares = 1 / (gemm_scale * kTailScale);

@@ -55,7 +55,7 @@ struct QuantiseTransposed {
   LOSSD_HD BlockGrid grid() const { return {out.depth() / kFp8Alignment, out.rows / kPack}; }
   LOSSD_HD int64_t items() const { return grid().items(); }
 
-  bool usual() const { return IsPlainBf16(in); }
+  bool usual() const { return IsUsualBf16(in); }
 
   // A value that is not finite gives any byte, but then its feature's scale is not finite either.
   template <class Team>
@@ -63,6 +63,10 @@ struct QuantiseTransposed {
     if (!grid().Has(item)) return;
     const int64_t top = grid().Down(item) * kFp8Alignment;
     const int first = grid().Across(item) * kPack;
+    LOSSD_UNROLL
+    for (int k = 0; k < kFp8Alignment; ++k) {
+      PrefetchTerm<Team>(in, top + k < out.cols ? top + k : top, first);
+    }
     const Pack means = Team::Load(features.means[0], first);
     const Pack inverses = Team::Load(features.inverses[0], first);
     SixteenBytes columns[kPack];

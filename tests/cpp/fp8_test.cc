@@ -115,8 +115,10 @@ TEST_P(Fp8KernelTest, SplitsRaggedTilesIntoPicksAndBothLayouts) {
     return hash % 1999 == 0 ? -2.0f : std::ldexp(hash % 2 == 0 ? 1.0f : -1.0f, -1 - hash / 2 % 4);
   };
   constexpr int kSlots = 32;
-  for (const auto& [dtype, rows, cols] : {std::tuple{DType::kBF16, 1, 1}, {DType::kF16, 131, 1029},
-                                          {DType::kF32, 17, 200}, {DType::kBF16, 40, 8323}}) {
+  for (const auto& [dtype, rows, cols] : {std::tuple{DType::kBF16, 1, 1},
+                                          {DType::kF16, 131, 1029},
+                                          {DType::kF32, 17, 200},
+                                          {DType::kBF16, 40, 8323}}) {
     // The padding is NaN, as are both outputs.
     const Scratch tile(*backend_, dtype, rows + 1, cols);
     std::vector<uint8_t> host(std::max<int64_t>(tile.bytes(), 256 * tile.stride), 0xff);
@@ -128,7 +130,8 @@ TEST_P(Fp8KernelTest, SplitsRaggedTilesIntoPicksAndBothLayouts) {
     const auto fill = [&](const Scratch& matrix, auto value_at) {
       std::ranges::fill(host, 0xff);
       const Matrix values{host.data(), matrix.dtype, matrix.rows, cols, matrix.stride};
-      for (int i = 0; i < matrix.rows * cols; ++i) values[i / cols].Set(i % cols, value_at(i / cols, i % cols));
+      for (int i = 0; i < matrix.rows * cols; ++i)
+        values[i / cols].Set(i % cols, value_at(i / cols, i % cols));
       backend_->Upload(matrix.data, host.data(), matrix.bytes());
     };
     fill(tile, share_at);
@@ -138,8 +141,9 @@ TEST_P(Fp8KernelTest, SplitsRaggedTilesIntoPicksAndBothLayouts) {
     std::vector<RowTally> tallies(rows);
     const DeviceArray device_counts(*backend_, counts);
     const DeviceArray device_tallies(*backend_, tallies);
-    backend_->Run(SplitTail{tile.Rows(0, rows), nullptr, 1 / kHeadroom, 16, 5, 7, noise, tail, transposed,
-                            kSlots, picks.data(), device_counts.data(), device_tallies.data()});
+    backend_->Run(SplitTail{tile.Rows(0, rows), nullptr, 1 / kHeadroom, 16, 5, 7, noise, tail,
+                            transposed, kSlots, picks.data(), device_counts.data(),
+                            device_tallies.data()});
 
     device_counts.Download(*backend_, counts);
     device_tallies.Download(*backend_, tallies);

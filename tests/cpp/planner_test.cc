@@ -55,7 +55,14 @@ TEST(PlannerTest, AShardOfTheVocabularyHasEarlyRowsInTheDefaultWorkspace) {
   shard.gradient_bytes = shard.hidden_gradient_bytes + shard.weight_gradient_bytes;
   shard.sharded = true;
   const int64_t workspace = DefaultWorkspace(shard.gradient_bytes, 0, false, {});
-  const Tiling tiling = PlanStep(shard, workspace, {});
+  const Tiling borrowing = PlanStep(shard, workspace, {});
+  EXPECT_EQ(borrowing.early_rows, shard.rows);
+  EXPECT_LE(borrowing.working_bytes, workspace);
+  EXPECT_LE(borrowing.held_bytes, workspace + shard.weight_gradient_bytes);
+
+  Execution limits;
+  limits.set_borrow(false);
+  const Tiling tiling = PlanStep(shard, workspace, limits);
   EXPECT_EQ(tiling.plan, Execution::KEEP);
   EXPECT_EQ(tiling.early_rows, 8192);
   EXPECT_EQ(tiling.early_split, 3072);
@@ -248,13 +255,42 @@ TEST(PlannerTest, NoRowOfTheWeightGradientReachesALaterTokensLine) {
 }
 
 TEST(PlannerTest, DISABLED_Show) {
-  for (auto [rows, h, v, ws, frozen] : {std::tuple{16384, 4096, 128256, 0, false}, {16384, 4096, 128256, 512, false}, {16384, 4096, 128256, 1024, false}, {49152, 4096, 151936, 0, false}, {49152, 4096, 151936, 512, false}, {32768, 4096, 151936, 0, true}, {32768, 4096, 151936, 512, true}, {8192, 1024, 151936, 0, false}, {2048, 4096, 151936, 0, false}, {4096, 4096, 151936, 0, false}, {8192, 2304, 256000, 0, false}}) {
-    Problem p = Training(rows); p.width = h; p.vocab = v; p.weight_gradient = !frozen; p.reduced = false;
-    p.hidden_gradient_bytes = 2LL * rows * h; p.weight_gradient_bytes = frozen ? 0 : 2LL * v * h; p.gradient_bytes = p.hidden_gradient_bytes + p.weight_gradient_bytes;
-    p.costs.tile_per_row = 2 * h; p.costs.score_per_row = 2 * h + 200 * 32 + v / 64;
+  for (auto [rows, h, v, ws, frozen] : {std::tuple{16384, 4096, 128256, 0, false},
+                                        {16384, 4096, 128256, 512, false},
+                                        {16384, 4096, 128256, 1024, false},
+                                        {49152, 4096, 151936, 0, false},
+                                        {49152, 4096, 151936, 512, false},
+                                        {32768, 4096, 151936, 0, true},
+                                        {32768, 4096, 151936, 1890, true},
+                                        {8192, 1024, 151936, 1114, false},
+                                        {8192, 1024, 151936, 0, false},
+                                        {2048, 4096, 151936, 0, false},
+                                        {4096, 4096, 151936, 0, false},
+                                        {8192, 2304, 256000, 0, false}}) {
+    Problem p = Training(rows);
+    p.width = h;
+    p.vocab = v;
+    p.weight_gradient = !frozen;
+    p.reduced = false;
+    p.hidden_gradient_bytes = 2LL * rows * h;
+    p.weight_gradient_bytes = frozen ? 0 : 2LL * v * h;
+    p.gradient_bytes = p.hidden_gradient_bytes + p.weight_gradient_bytes;
+    p.costs.tile_per_row = 2 * h;
+    p.costs.score_per_row = 2 * h + 200 * 32 + v / 64;
     const int64_t w = ws ? ws * kMiB : DefaultForFp8(p);
     const Fp8Tiling t = PlanFp8(p, w, {}).value();
-    printf("%d %d %d ws %ld: chunk %ld kept %ld slice %ld early %ld ingrad %d sweep %ld/%ld x %ld work %ld waste %.2f exact %.2f\n", rows, h, v, w >> 20, t.chunk_rows, t.kept_cols, t.slice_cols, t.early_cols, t.in_gradient, t.sweep.rows, t.sweep.tile_rows, t.sweep.cols, t.working_bytes >> 20, Waste(p, t), Waste(p, PlanStep(p, w, {})));
+    printf(
+        "%d %d %d ws %ld: chunk %ld kept %ld slice %ld early %ld ingrad %d sweep %ld/%ld x %ld "
+        "work %ld waste %.2f exact %.2f\n",
+        rows, h, v, w >> 20, t.chunk_rows, t.kept_cols, t.slice_cols, t.early_cols, t.in_gradient,
+        t.sweep.rows, t.sweep.slice.tile_rows, t.sweep.slice.cols, t.working_bytes >> 20,
+        Waste(p, t), Waste(p, PlanStep(p, w, {})));
+    for (int64_t c = t.kept_cols; c < v;) {
+      auto s = t.sweep.SliceFrom(c, v);
+      printf(" %ldx%ld%s", s.tile_rows, s.cols, s.in_gradient ? "g" : "");
+      c += s.cols;
+    }
+    puts("");
   }
 }
 

@@ -168,6 +168,15 @@ def test_a_tail_in_the_weights_gradient_gives_what_one_beside_it_does(rows, dtyp
         assert relative_error(gradient, beside.gradients[name].double()) < 1e-3
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("entropy", [False, True], ids=["kept", "recomputed"])
+def test_slices_are_wider_for_lying_in_the_unwritten_gradient(entropy, dtype, device):
+    case = with_a_small_bonus(peaked(300, 75, 5003, 2.5, entropy=entropy)).to(device, DTYPES[dtype])
+    for workspace in range(1_200_000, 2_200_000, 200_000):
+        with fp8(workspace=workspace):
+            check(case)
+
+
 def test_a_second_backward_is_in_fp8_too(device, route):
     case = flat().to(device, torch.float32)
     inputs = case.leaves()
@@ -400,18 +409,6 @@ def test_sums_on_the_server(device, client):
             case.scalar(flatten(case.call(inputs))).backward()
         case.scalar(flatten(case.call(inputs))).backward()
     assert relative_error(inputs["weight"].grad, 2 * case.expected().gradients["weight"]) < ERROR
-
-
-@pytest.mark.large
-@pytest.mark.parametrize("mode", ["fp8", "sampled,fp8"])
-@pytest.mark.parametrize("trained", PARTS[:2], ids="+".join)
-def test_a_large_flat_step_is_in_fp8_unforced(trained, mode, hopper):
-    case = dataclasses.replace(peaked(8192, 4096, 50_257, 1.5), trained=trained)
-    case = case.to(hopper, torch.bfloat16)
-    with backward_mode(mode), lossd.torch.execution() as trace:
-        run = case.run()
-    assert trace.backward[0].plan == "fp8"
-    assert worst_error(run, case.expected()) < ERROR
 
 
 def test_a_step_that_cannot_be_sampled_tries_fp8_if_both_are_allowed(device, route):

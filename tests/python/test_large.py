@@ -140,3 +140,26 @@ def test_given_logits_past_two_to_the_31_entries(gpu):
     last = logits[-9:].detach().double().requires_grad_()
     torch.nn.functional.cross_entropy(last, target[-9:], reduction="sum").backward()
     assert relative_error(logits.grad[-9:], last.grad) < 4e-3
+
+
+@pytest.mark.parametrize(
+    ("mode", "frozen", "workspace"),
+    [
+        ("fp8", False, None),
+        ("fp8", True, None),
+        ("sampled,fp8", False, None),
+        ("fp8", False, "384MiB"),
+    ],
+)
+def test_a_large_step_of_flat_rows_is_in_fp8_unforced(mode, frozen, workspace, hopper):
+    hidden, weight, ids, upstream = head(32_768, 4096, 100_003, 1.5)
+    leaves = [hidden.requires_grad_(), *([] if frozen else [weight.requires_grad_()])]
+
+    def gradients():
+        return torch.autograd.grad(lossd.torch.logprobs(hidden, weight, ids).logp, leaves, upstream)
+
+    want = gradients()
+    with lossd.torch.backward_mode(mode), lossd.torch.execution(workspace=workspace) as trace:
+        got = gradients()
+    assert trace.backward[0].plan == "fp8"
+    assert all(relative_error(a, b.double()) < 3.5e-3 for a, b in zip(got, want, strict=True))

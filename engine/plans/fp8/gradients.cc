@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <memory>
+#include <numeric>
 
 #include "engine/plans/estimates.h"
 #include "engine/scorers/dense.h"
@@ -34,53 +36,62 @@ Lines SliceOf(const Lines& lines, int64_t first, int64_t count) {
 
 }  // namespace
 
-Fp8Gradients::Fp8Gradients(BackwardPass& pass, const Selection& selection, const Fp8Sweep& sweep,
+template <class Function>
+void Fp8Gradients::ForEachSelected(Function function) const {
+  const Scores& scores = *pass_.formula.scores();
+  for (int64_t i = 0; i < selection_.size(); ++i) {
+    const int32_t row = selection_.rows[i];
+    function(count() > selection_.size() ? row : i,
+             CoefficientsFor(pass_.task, scores, model_, row, selection_.grads[i]));
+  }
+}
+
+Fp8Gradients::Fp8Gradients(BackwardPass& pass, bool all_rows, const Fp8Sweep& sweep,
                            const OperandScales& weight, int64_t widest)
     : pass_(pass),
       backend_(pass.backend),
       model_(pass.model()),
-      selection_(selection),
+      selection_(pass.Selected()),
+      rows_(all_rows ? std::vector<int32_t>(pass.rows()) : selection_.rows),
       sweep_(sweep),
       weight_(weight),
       widest_(widest),
       side_(pass.workspace.OpenSide(pass.backend.device())),
-      coefficients_(selection.size()),
-      factors_(selection.size()),
-      targets_(selection.size(), kNoGradient),
+      factors_(count()),
+      targets_(count(), kNoGradient),
       signal_(backend_, 1) {
-  const Scores& scores = *pass.formula.scores();
-  std::vector<double> factors(selection.size());
-  std::vector<int32_t> sources(selection.size(), -1);
+  if (all_rows) std::iota(rows_.begin(), rows_.end(), 0);
+  const std::vector<RowStats>& stats = pass.formula.scores()->stats;
+  std::vector<ListedRow> listed(count(), {.source = -1});
   float largest = 0;
-  for (int64_t i = 0; i < selection.size(); ++i) {
-    if (selection.grads[i].is_zero()) continue;
-    const int32_t row = selection.rows[i];
-    coefficients_[i] = CoefficientsFor(pass.task, scores, model_, row, selection.grads[i]);
-    factors[i] = FactorOf(coefficients_[i], scores.stats[row], sweep.fraction);
-    sources[i] = model_.source_rows[row];
-    targets_[i] = coefficients_[i].target;
-    largest = MaxFinite(MaxFinite(largest, coefficients_[i].entry), factors[i] / sweep.fraction);
-  }
+  ForEachSelected([&](int64_t i, const Coefficients& k) {
+    const auto factor = static_cast<float>(FactorOf(k, stats[rows_[i]], sweep.fraction));
+    listed[i] = {model_.source_rows[rows_[i]], k.target, k.entry, factor};
+    targets_[i] = k.target;
+    largest = MaxFinite(MaxFinite(largest, k.entry), factor / sweep.fraction);
+  });
   unit_ = UnitFor(largest) * kHeadroom;
-  std::ranges::transform(factors, factors_.begin(), [this](double each) { return each / unit_; });
-  device_factors_ = DeviceArray(backend_, factors_);
-  sources_ = DeviceArray(backend_, sources);
-  std::vector<ListedRow> listed(selection.size());
-  for (int64_t i = 0; i < selection.size(); ++i) {
-    listed[i] = {sources[i], targets_[i], coefficients_[i].entry, factors_[i] * unit_};
-  }
+  std::ranges::transform(listed, factors_.begin(),
+                         [this](const ListedRow& row) { return row.factor / unit_; });
   listed_rows_ = DeviceArray(backend_, listed);
+  device_factors_ = DeviceArray(backend_, factors_);
+  if (pass.Wants(pass.task.model.weight)) {
+    std::vector<int32_t> sources(count());
+    std::ranges::transform(listed, sources.begin(), &ListedRow::source);
+    sources_ = DeviceArray(backend_, sources);
+  }
   backend_.Zero(signal_.data(), sizeof(Squares));
 }
 
 Fp8Gradients::Estimate Fp8Gradients::Run(std::optional<SplitColumns> kept) {
   const ProfilerRange range(backend_, "lossd FP8 gradients");
   if (kept && kept->tail) {
-    if (const auto& gradient = kept->tail->weight_gradient()) pass_.gradients.OfferWeight(*gradient);
+    if (const auto& gradient = kept->tail->weight_gradient())
+      pass_.gradients.OfferWeight(*gradient);
   }
   weight_gradient_ = pass_.gradients.Weight();
   bias_gradient_ = pass_.gradients.Small().bias;
-  sweep_.rows >= selection_.size() ? WalkAllRows(std::move(kept)) : WalkBlocks();
+  sweep_.rows >= count() ? WalkAllRows(std::move(kept)) : WalkBlocks();
   return Judge();
 }
 
@@ -99,7 +110,7 @@ Fp8Gradients::Block Fp8Gradients::Open(TailRows rows, bool for_head) const {
 void Fp8Gradients::WalkAllRows(std::optional<SplitColumns> kept) {
   const bool for_hidden = pass_.Wants(pass_.task.model.hidden);
   Block block = Open(kept ? std::move(kept->rows)
-                          : TailRows(backend_, {0, selection_.size()}, sweep_.fraction, sweep_.slots),
+                          : TailRows(backend_, {0, count()}, sweep_.fraction, sweep_.slots),
                      for_head());
   if (kept) block.split = kept->split;
   if (kept && kept->tail) {
@@ -113,9 +124,9 @@ void Fp8Gradients::WalkAllRows(std::optional<SplitColumns> kept) {
   const int64_t first_col = kept ? kept->cols : 0;
   kept.reset();
   if (first_col < widest_) {
-    RowView hidden = model_.Rows(selection_.rows);
-    for (int64_t col = first_col; col < widest_; col += sweep_.cols) {
-      Recompute(block, hidden, col, for_hidden, for_head());
+    RowView hidden = model_.Rows(rows_);
+    for (int64_t col = first_col; col < widest_;) {
+      col = Recompute(block, hidden, col, for_hidden, for_head());
     }
   }
   if (for_head()) FinishHead(block);
@@ -125,13 +136,13 @@ void Fp8Gradients::WalkAllRows(std::optional<SplitColumns> kept) {
 // Not all rows' picks and products fit at once. So the head's gradients take one sweep, in which
 // nothing of a tile outlives it, and the hidden gradient another, block by block.
 void Fp8Gradients::WalkBlocks() {
-  const int64_t rows = selection_.size();
+  const int64_t rows = count();
   const auto open = [&](int64_t row, bool for_hidden) {
     const RowRange range{row, std::min(rows, row + sweep_.rows)};
     return Open({backend_, range, sweep_.fraction, sweep_.slots}, !for_hidden);
   };
-  RowView hidden = model_.Rows(selection_.rows);
-  for (int64_t col = 0; for_head() && col < widest_; col += sweep_.cols) {
+  RowView hidden = model_.Rows(rows_);
+  for (int64_t col = 0; for_head() && col < widest_; col += sweep_.slice.cols) {
     for (int64_t row = 0; row < rows; row += sweep_.rows) {
       Block block = open(row, false);
       Recompute(block, hidden, col, false, true);
@@ -141,34 +152,48 @@ void Fp8Gradients::WalkBlocks() {
   slice_sums_ = {};
   for (int64_t row = 0; pass_.Wants(pass_.task.model.hidden) && row < rows; row += sweep_.rows) {
     Block block = open(row, true);
-    for (int64_t col = 0; col < widest_; col += sweep_.cols)
+    for (int64_t col = 0; col < widest_; col += sweep_.slice.cols)
       Recompute(block, hidden, col, true, false);
     FinishHidden(block);
   }
 }
 
-void Fp8Gradients::Recompute(Block& block, RowView& hidden, int64_t first_col, bool for_hidden,
-                             bool for_head) {
+Fp8Scratch Fp8Gradients::LinesFor(const Fp8Slice& slice, int64_t first_col, int64_t cols,
+                                  int64_t rows) const {
+  const Matrix unwritten = weight_gradient_.Rows(first_col, weight_gradient_.rows - first_col);
+  void* start = unwritten.data;
+  size_t bytes = unwritten.rows * unwritten.stride * SizeOf(unwritten.dtype);
+  const int64_t stride = Fp8Matrix::StrideFor(rows);
+  // A rank with fewer columns than the first may lack the room.
+  if (!slice.in_gradient ||
+      std::align(Fp8Matrix::StrideFor(1), cols * stride, start, bytes) == nullptr) {
+    return {backend_, cols, rows};
+  }
+  return Fp8Scratch({static_cast<uint8_t*>(start), cols, rows, stride});
+}
+
+int64_t Fp8Gradients::Recompute(Block& block, RowView& hidden, int64_t first_col, bool for_hidden,
+                                bool for_head) {
   pass_.context.CheckInterrupt();
   OnAll(pass_.context.votes, true);  // A barrier, where the other ranks learn of an interrupt.
   const RowRange rows = block.rows.range();
-  const int64_t cols = std::min(sweep_.cols, model_.weight.rows - first_col);
-  flops_ += pass_.GemmFlops(rows.size()) * std::min(sweep_.cols, widest_ - first_col) / widest_;
-  if (cols <= 0) return;
+  const Fp8Slice slice = sweep_.SliceFrom(first_col, widest_);
+  const int64_t cols = std::min(slice.cols, model_.weight.rows - first_col);
+  flops_ += pass_.GemmFlops(rows.size()) * slice.cols / widest_;
+  if (cols <= 0) return first_col + slice.cols;
   ++tiles_;
   if (of_tiles_.data() == nullptr) {
-    std::vector<Coefficients> scaled(selection_.size());
-    for (int64_t i = 0; i < selection_.size(); ++i) {
-      scaled[i] =
-          ForTile(coefficients_[i], static_cast<double>(factors_[i]) * unit_, sweep_.fraction);
-    }
+    std::vector<Coefficients> scaled(count());
+    ForEachSelected([&](int64_t i, const Coefficients& k) {
+      scaled[i] = ForTile(k, static_cast<double>(factors_[i]) * unit_, sweep_.fraction);
+    });
     of_tiles_ = DeviceArray(backend_, scaled);
-    options_ = model_.OptionsOf(selection_.rows);
+    options_ = model_.OptionsOf(rows_);
   }
 
-  const Fp8Scratch lines = for_head ? Fp8Scratch(backend_, cols, rows.size()) : Fp8Scratch();
+  const Fp8Scratch lines = for_head ? LinesFor(slice, first_col, cols, rows.size()) : Fp8Scratch();
   {
-    const int64_t step = std::min(sweep_.tile_rows, rows.size());
+    const int64_t step = std::min(slice.tile_rows, rows.size());
     const Scratch room(backend_, model_.weight.dtype, step, cols);
     const Fp8Scratch tails = for_hidden ? Fp8Scratch(backend_, step, cols) : Fp8Scratch();
     const Fp8Scratch weight =
@@ -183,12 +208,13 @@ void Fp8Gradients::Recompute(Block& block, RowView& hidden, int64_t first_col, b
       if (for_hidden) block.rows.Multiply(model_, out.by_row, weight, row, first_col);
     }
   }
-  if (!for_head) return;
-  // The GEMM is enqueued before the host waits for the number of picks.
-  const Scratch products = MultiplyLines(block, lines);
-  const Columns exact(backend_, List(block, {first_col, first_col + cols}, false).entries,
-                      cols);
-  FinishSlice(block, lines, products, exact, first_col);
+  if (for_head) {
+    // The GEMM is enqueued before the host waits for the number of picks.
+    const Scratch products = MultiplyLines(block, lines);
+    const Columns exact(backend_, List(block, {first_col, first_col + cols}, false).entries, cols);
+    FinishSlice(block, lines, products, exact, first_col);
+  }
+  return first_col + slice.cols;
 }
 
 Fp8Gradients::Listed Fp8Gradients::List(Block& block, RowRange cols, bool all) {
@@ -207,11 +233,11 @@ Fp8Gradients::Listed Fp8Gradients::List(Block& block, RowRange cols, bool all) {
     starts[row + 1] += picks - (all ? 0 : std::exchange(block.listed[row], picks));
     starts[row + 1] += target >= cols.begin && target < cols.end ? 1 : 0;
   }
-  const int64_t count = starts.back();
+  const int64_t total = starts.back();
   // Each entry is listed once for either gradient.
-  if (all || !pass_.Wants(pass_.task.model.hidden)) entries_ += count;
-  Listed out{{backend_, starts}, {backend_, count}, {backend_, count}, {backend_, count}, {}};
-  out.entries = {count, out.rows.data(), out.columns.data(), out.values.data()};
+  if (all || !pass_.Wants(pass_.task.model.hidden)) entries_ += total;
+  Listed out{{backend_, starts}, {backend_, total}, {backend_, total}, {backend_, total}, {}};
+  out.entries = {total, out.rows.data(), out.columns.data(), out.values.data()};
   block.rows.List(backend_, listed_rows_.from(range.begin), out.starts.data(), cols, out.entries);
   return out;
 }
@@ -229,7 +255,7 @@ void Fp8Gradients::FinishSlice(const Block& block, const Fp8Matrix& lines, const
   const RowRange rows = block.rows.range();
   const int64_t cols = lines.rows;
   const bool first = rows.begin == 0;
-  const bool last = rows.end == selection_.size();
+  const bool last = rows.end == count();
   if (bias_gradient_) {
     const Scratch sums(backend_, DType::kF32, 1, cols);
     SumLines(backend_, exact, sums);
@@ -241,7 +267,7 @@ void Fp8Gradients::FinishSlice(const Block& block, const Fp8Matrix& lines, const
   // Last, as it may overwrite the lines.
   if (weight_gradient_) {
     if (!last && !slice_sums_)
-      slice_sums_ = Scratch(backend_, DType::kF32, sweep_.cols, model_.width());
+      slice_sums_ = Scratch(backend_, DType::kF32, sweep_.slice.cols, model_.width());
     backend_.Run(
         ProductWithTail{{exact, model_.AllRows(),
                          last ? weight_gradient_.Rows(first_col, cols) : slice_sums_.Rows(0, cols),
@@ -273,16 +299,17 @@ void Fp8Gradients::FinishHidden(Block& block) {
   const RowRange range = block.rows.range();
   const Listed exact = List(block, {0, model_.weight.rows}, true);
   const Sinks sinks = pass_.gradients.Hidden();
-  if (range.begin == 0 && selection_.size() < sinks.hidden.rows) Clear(backend_, sinks.hidden);
-  const auto part = std::span(selection_.rows).subspan(range.begin, range.size());
+  if (range.begin == 0 && count() < sinks.hidden.rows) Clear(backend_, sinks.hidden);
+  const auto part = std::span(rows_).subspan(range.begin, range.size());
   const DeviceArray rows(backend_, sinks.HiddenRowsOf({{part.begin(), part.end()}, {}}));
   const Lines lines{range.size(), exact.entries.count, exact.starts.data(), exact.columns.data(),
                     exact.values.data()};
   const CastMatrix& weight = model_.weight;
-  backend_.Run(ProductWithTail{{lines, weight.stored, sinks.hidden, rows.data(), nullptr, 1,
-                                weight.casts() ? weight.dtype : DType::kF32},
-                               block.rows.Product(weight_, unit_, device_factors_.from(range.begin))});
-  if (range.end == selection_.size() && sinks.on_final) sinks.on_final(sinks.hidden.rows);
+  backend_.Run(
+      ProductWithTail{{lines, weight.stored, sinks.hidden, rows.data(), nullptr, 1,
+                       weight.casts() ? weight.dtype : DType::kF32},
+                      block.rows.Product(weight_, unit_, device_factors_.from(range.begin))});
+  if (range.end == count() && sinks.on_final) sinks.on_final(sinks.hidden.rows);
   const std::vector<RowTally> tallies = block.rows.Tallies(*side_);
   for (int64_t row = 0; row < range.size(); ++row) {
     const double factor = factors_[range.begin + row];

@@ -30,9 +30,9 @@ class Fp8Gradients {
     int64_t entries;  // exact ones, over all ranks
   };
 
-  // The selection must not be empty. It may have rows without a gradient, and must have all rows if
+  // Walks the rows that have a gradient, of which there must be some, or `all_rows`, as it must if
   // any columns were kept. `widest` is the first rank's vocabulary.
-  Fp8Gradients(BackwardPass& pass, const Selection& selection, const Fp8Sweep& sweep,
+  Fp8Gradients(BackwardPass& pass, bool all_rows, const Fp8Sweep& sweep,
                const OperandScales& weight, int64_t widest);
 
   // Writes all of `pass.gradients`, and waits. All ranks get the same estimate.
@@ -51,7 +51,7 @@ class Fp8Gradients {
     double bias = 0;
   };
 
-  // Rows of the selection, while they are being walked.
+  // Some of the rows, while they are being walked.
   struct Block {
     TailRows rows;
     std::vector<int32_t> listed;  // of each row's picks, for the head's gradients
@@ -72,12 +72,20 @@ class Fp8Gradients {
     Entries entries;
   };
 
+  int64_t count() const { return std::ssize(rows_); }
   bool for_head() const { return weight_gradient_ || bias_gradient_; }
   Block Open(TailRows rows, bool for_head) const;
   void WalkAllRows(std::optional<SplitColumns> kept);
   void WalkBlocks();
-  // Recomputes one slice of a block, and adds it to the gradients that the flags name.
-  void Recompute(Block& block, RowView& hidden, int64_t first_col, bool for_hidden, bool for_head);
+  // Calls function(its place among `rows_`, its Coefficients) for each row that has a gradient.
+  template <class Function>
+  void ForEachSelected(Function function) const;
+  // Recomputes one slice of a block, and adds it to the gradients that the flags name. Returns the
+  // column after it.
+  int64_t Recompute(Block& block, RowView& hidden, int64_t first_col, bool for_hidden,
+                    bool for_head);
+  // Room for the transposed tail of the slice from `first_col` on.
+  Fp8Scratch LinesFor(const Fp8Slice& slice, int64_t first_col, int64_t cols, int64_t rows) const;
 
   // The targets among `cols`, and the picks that have not been listed yet, or with `all` every one.
   Listed List(Block& block, RowRange cols, bool all);
@@ -94,14 +102,14 @@ class Fp8Gradients {
   Backend& backend_;
   const BoundModel& model_;
   const Selection& selection_;
+  std::vector<int32_t> rows_;  // of the task
   const Fp8Sweep sweep_;
   const OperandScales& weight_;
   const int64_t widest_;
   const std::unique_ptr<Backend> side_;
 
   float unit_ = 1;  // a power of two that keeps the squares within fp32's range
-  // By row of the selection.
-  std::vector<Coefficients> coefficients_;
+  // By place among `rows_`.
   std::vector<float> factors_;    // in units
   std::vector<int32_t> targets_;  // as columns; kNoGradient if it has none
   DeviceArray<float> device_factors_;

@@ -6,9 +6,10 @@
 
 namespace lossd {
 
-// An Fp8Matrix that owns its memory.
+// An Fp8Matrix that owns its memory, unless that is lent to it.
 struct Fp8Scratch : Fp8Matrix {
   Fp8Scratch() = default;
+  explicit Fp8Scratch(const Fp8Matrix& lent) : Fp8Matrix(lent) {}
   Fp8Scratch(Backend& backend, int64_t height, int64_t width)
       : Fp8Matrix{nullptr, height, width, StrideFor(width)},
         buffer(backend.Allocate(height * stride)) {

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "engine/planner/choose.h"
 #include "engine/plans/fp8/gradients.h"
@@ -22,14 +21,6 @@ constexpr double kMostNoise = 2.5e-3;
 // A step that is up to so much noisier is tried once more, with a threshold that is so much lower.
 constexpr double kMendableNoise = 8 * kMostNoise;
 constexpr float kLowering = 16;
-
-// A kept tail has a line for every row. Those without a gradient are multiplied by 0.
-Selection AllRows(const Selection& selection, int64_t rows) {
-  Selection all{std::vector<int32_t>(rows), std::vector<RowGrad>(rows)};
-  std::iota(all.rows.begin(), all.rows.end(), 0);
-  for (int64_t i = 0; i < selection.size(); ++i) all.grads[selection.rows[i]] = selection.grads[i];
-  return all;
-}
 
 class Fp8Plan : public Plan {
  public:
@@ -170,11 +161,11 @@ class Fp8Plan : public Plan {
 
   // Uses up what was kept. Nothing if the workspace is too small.
   std::optional<Fp8Gradients::Estimate> Attempt(BackwardPass& pass, float fraction, Work& work) {
-    const Selection rows = kept_ ? AllRows(pass.Selected(), pass.rows()) : pass.Selected();
+    const int64_t rows = kept_ ? pass.rows() : pass.Selected().size();
     const int64_t widest = Agreed(pass.context.votes, pass.model().weight.rows);
     std::optional<Fp8Sweep> sweep = tiling_.sweep;
     if (!kept_) {
-      Problem problem = pass.ProblemOf(rows.size());
+      Problem problem = pass.ProblemOf(rows);
       if (pass.gradients.has_hidden()) problem.hidden_gradient_bytes = 0;
       sweep = Agreed(pass.context.votes,
                      PlanFp8Sweep(problem, fraction, pass.workspace_bytes, pass.execution));
@@ -183,10 +174,10 @@ class Fp8Plan : public Plan {
     }
     const bool multiplied = kept_ && tiling_.multiplies;
     work.workspace_bytes = kept_ ? tiling_.working_bytes : sweep->working_bytes;
-    Fp8Gradients gradients(pass, rows, *sweep, *weight_, widest);
+    Fp8Gradients gradients(pass, kept_.has_value(), *sweep, *weight_, widest);
     const Fp8Gradients::Estimate estimate = gradients.Run(std::exchange(kept_, std::nullopt));
     work.chunks += std::max<int64_t>(gradients.tiles(), 1);
-    work.flops += gradients.flops() + (multiplied ? 0 : pass.GradientFlops(rows.size()));
+    work.flops += gradients.flops() + (multiplied ? 0 : pass.GradientFlops(rows));
     return estimate;
   }
 

@@ -1,7 +1,7 @@
 // What the fused GEMM does with each tile. See gemm.cuh for the calls.
 #pragma once
 
-#include "kernels/cuda/hopper/fragment.cuh"
+#include "kernels/cuda/hopper/candidates.cuh"
 
 namespace lossd::cuda::hopper {
 
@@ -131,9 +131,12 @@ struct ScoreEpilogue {
     state.temperatures.Apply(options, z);
     if (options.extras) SumLogits(state, z);
     z.FillTail(cols, kMasked);
-    if (collects()) z.Collect(state.floors, candidates, state.row, options.first_token);
-    state.sums[0].target += z.Exchange(0, state.target[0], kMasked);
-    state.sums[1].target += z.Exchange(1, state.target[1], kMasked);
+    TileCandidates own{};
+    if (collects()) own.Reserve(z, state.floors, candidates, state.row);
+    const float of_targets[] = {z.Exchange(0, state.target[0], kMasked),
+                                z.Exchange(1, state.target[1], kMasked)};
+    state.sums[0].target += of_targets[0];
+    state.sums[1].target += of_targets[1];
     if (kByRow && options.excluded) {
       z.Replace(0, ExcludedOf(state, 0), kMasked);
       z.Replace(1, ExcludedOf(state, 1), kMasked);
@@ -155,6 +158,10 @@ struct ScoreEpilogue {
 #pragma unroll
       for (int i = 0; i < kFragment; ++i) add(i);
     }
+    if (!collects()) return;
+    z.Exchange(0, state.target[0], of_targets[0]);
+    z.Exchange(1, state.target[1], of_targets[1]);
+    own.Write(z, candidates, state.row, options.first_token, writer.buffers);
   }
 
   // Turns e^(z - this thread's running maximum) into what is stored. Warp-wide.

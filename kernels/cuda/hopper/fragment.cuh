@@ -7,7 +7,7 @@
 #include "kernels/cuda/hopper/tiles.cuh"
 #include "kernels/cuda/packs.cuh"
 #include "kernels/cuda/warp.cuh"
-#include "kernels/sets/top.h"
+#include "kernels/softmax.h"
 
 namespace lossd::cuda::hopper {
 
@@ -145,32 +145,6 @@ struct Fragment {
       if (Half(i) != half) continue;
       values[i] = (words[Offset(i) / 32] & 1u << Offset(i) % 32) != 0 ? value : values[i];
     }
-  }
-
-  // Appends the logits that reach their row's floor to the lists of `row` and `row + 8`.
-  __device__ __forceinline__ void Collect(const float (&floors)[2],
-                                          const CandidateLists& candidates, int64_t row,
-                                          int first_token) const {
-    int counts[2] = {};
-#pragma unroll
-    for (int i = 0; i < kFragment; ++i) counts[Half(i)] += values[i] >= floors[Half(i)] ? 1 : 0;
-    int starts[2] = {};  // Both are asked for before either is used, so their latencies overlap.
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (counts[half] > 0)
-        starts[half] = atomicAdd(candidates.counts + row + 8 * half, counts[half]);
-    }
-    const int token = first_token + thread_col();
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (counts[half] == 0 || starts[half] + counts[half] > candidates.capacity) continue;
-      Candidate* out = candidates.lists + (row + 8 * half) * candidates.capacity + starts[half];
-#pragma unroll
-      for (int i = 0; i < kFragment; ++i) {
-        if (Half(i) == half && values[i] >= floors[half]) *out++ = {values[i], token + Offset(i)};
-      }
-    }
-    __syncwarp();
   }
 };
 

@@ -66,13 +66,19 @@ struct StripeSums {
 #pragma unroll
     for (int p = 0; p < kLanePacks; ++p) {
       if (Column(p) >= tail.gemm.cols) continue;
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(tail.gemm.At(line * tail.gemm.stride + Column(p))));
+      asm volatile(
+          "prefetch.global.L2 [%0];" ::"l"(tail.gemm.At(line * tail.gemm.stride + Column(p))));
     }
   }
 
   __device__ __forceinline__ void Add(const TailProduct& tail, int64_t line) {
+    RawPack raw[kLanePacks];
 #pragma unroll
-    for (int p = 0; p < kLanePacks; ++p) tail.AddTo<Team<false>>(packs[p], line, Column(p));
+    for (int p = 0; p < kLanePacks; ++p) raw[p] = Fetch<kUsual>(tail.gemm[line], Column(p));
+#pragma unroll
+    for (int p = 0; p < kLanePacks; ++p) {
+      tail.AddTo<Team<kUsual>>(packs[p], line, Column(p), Decode(raw[p], tail.gemm.dtype));
+    }
   }
 
   // Returns this lane's part of the squared norm.
