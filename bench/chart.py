@@ -10,8 +10,8 @@ from typing import Any
 from matplotlib.figure import Figure
 
 TITLES = {"logprobs": "Log-probabilities, entropy and a clipped objective", "ce": "Cross-entropy"}
+CURVES = {"lossd": "lossd, exact", "lossd-fp8": "lossd, FP8 gradients"}
 NAMES = {
-    "lossd": "lossd's default",
     "trl": "TRL",
     "unsloth": "Unsloth",
     "liger": "Liger-Kernel",
@@ -30,16 +30,18 @@ def draw(results: dict[str, Any], path: Path) -> None:
             for row in results["curve"]
             if row["workload"] == workload and "ms" in row
         }
-        curve = sorted(point for name, point in points.items() if name.startswith("lossd"))
-        axes.plot(*zip(*curve, strict=True), ".-", linewidth=2.5, label="lossd, by workspace")
-        for name, point in points.items():
-            if "@" not in name:
-                axes.plot(*point, "o", color="C0" if name == "lossd" else "C1", markersize=8)
-                offset = (-40, -16) if name == "lossd" else (0, 8)
-                align = "center"
-                axes.annotate(
-                    NAMES.get(name, name), point, offset, textcoords="offset points", ha=align
+        for index, (mode, label) in enumerate(CURVES.items()):
+            curve = sorted(at for name, at in points.items() if name.partition("@")[0] == mode)
+            if curve:
+                axes.plot(
+                    *zip(*curve, strict=True), ".-", color=f"C{2 * index}", label=label, lw=2.5
                 )
+                axes.plot(*points[mode], "o", color=f"C{2 * index}", markersize=9)
+        for name, point in points.items():
+            if not name.startswith("lossd"):
+                axes.plot(*point, "s", color="C1", markersize=7)
+                label = NAMES.get(name, name)
+                axes.annotate(label, point, (0, 8), textcoords="offset points", ha="center")
         axes.set(title=title, xscale="log", xlabel="MiB beyond the inputs and gradients")
         ticks = [256, 1024, 4096, 16384]
         axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
@@ -47,7 +49,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
         axes.margins(0.12)
         axes.grid(alpha=0.3)
     figure.axes[0].set(ylabel="ms, forward and backward")
-    figure.axes[0].legend(loc="lower left")
+    figure.axes[0].legend(loc="lower left", title="By workspace; the large dot is the default")
     tokens = results["curve"][0]["tokens"]
     figure.suptitle(f"{tokens:,} tokens, H = 4,096, V = 128,256, bf16, {results['gpu']}")
     figure.savefig(path, dpi=110)

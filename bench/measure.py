@@ -88,10 +88,11 @@ def exact_results(workload: Workload) -> Sequence[Tensor]:
 
 
 def steps_of(workload: Workload, contender: str) -> list[Step]:
-    """A contender's settings. `lossd@SIZE` is lossd with that workspace."""
+    """A contender's settings. `@SIZE` sets lossd's workspace, and `lossd-fp8` its backward mode."""
     name, _, workspace = contender.replace(
         "lossd-lean", f"lossd@{workload.lean_workspace}"
     ).partition("@")
+    name, fp8, _ = name.partition("-fp8")
 
     def plain() -> Tensor:
         return workload.plain(rounded_logits)
@@ -100,6 +101,8 @@ def steps_of(workload: Workload, contender: str) -> list[Step]:
         with contextlib.ExitStack() as stack:
             if workload.autocast:
                 stack.enter_context(torch.autocast("cuda", torch.bfloat16))
+            if fp8:
+                stack.enter_context(find("lossd.torch.backward_mode")("fp8"))
             if workspace or (name == "lossd" and workload.kernels != "best"):
                 execution = find("lossd.torch.execution")
                 stack.enter_context(

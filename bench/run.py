@@ -22,7 +22,7 @@ import tensor_parallel
 from measure import Row
 from workloads import WORKLOADS
 
-CONTENDERS = "lossd,lossd-lean,compile,eager,liger,trl,unsloth,verl,cce"
+CONTENDERS = "lossd,lossd-lean,lossd-fp8,compile,eager,liger,trl,unsloth,verl,cce"
 CURVE = ("512MiB", "1GiB", "1.5GiB", "3GiB", "4GiB", "5GiB")  # beside the default
 PACKAGES = ("torch", "liger-kernel", "trl", "unsloth-zoo", "verl", "cut-cross-entropy")
 PARTS = (
@@ -57,13 +57,13 @@ def versions() -> dict[str, str]:
 
 def describe(row: Row) -> str:
     if "failure" in row:
-        return "{workload:12}{contender:14}did not run: {failure}".format(**row)
+        return "{workload:12}{contender:18}did not run: {failure}".format(**row)
     if "contender" not in row:
         return "  ".join(
             f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in row.items()
         )
     error = "" if row["error"] is None else f"  error {row['error']:.1e}"
-    figures = "{workload:12}{contender:14}{ms:8.1f} ms {0:6.2f}x floor {mebibytes:6.0f} MiB"
+    figures = "{workload:12}{contender:18}{ms:8.1f} ms {0:6.2f}x floor {mebibytes:6.0f} MiB"
     return figures.format(row["ms"] / row["floor_ms"], **row) + error
 
 
@@ -91,6 +91,8 @@ def main() -> None:
             parser.error(f"got {unknown[0]!r}, want one of {', '.join(known)}")
 
     curve = [f"lossd@{size}" for size in CURVE]
+    if "lossd-fp8" in options.contenders:
+        curve += [f"lossd-fp8@{size}" for size in CURVE[:2]]
     curve += [name for name in options.contenders if name not in ("lossd-lean", "eager")]
     jobs: dict[str, list[tuple[Any, ...]]] = {
         "table": [

@@ -10,7 +10,7 @@ namespace {
 
 using v1::Execution;
 
-// When sharded, so that the first block need not wait for the broadcast of all rows.
+// On a sharded server, so that the first block need not wait for the broadcast of all rows.
 constexpr int64_t kShardedRows = 8192;
 // How long a trainer takes from a server's reply to its Backward, counted in FormulaRows. The
 // server fills that time with early rows. A streamed step does fewer, as no gradient can leave
@@ -110,7 +110,7 @@ int64_t ScoreRows(const Problem& p, int64_t rows, int64_t room, const Execution&
   const int64_t fit = room / std::max<int64_t>(p.costs.score_per_row, 1);
   const int64_t even =
       EvenPart(p, rows, Capped(std::min(fit, p.costs.best_rows), limits.max_rows()));
-  return Capped(even, p.streamed ? StreamedRows(p) : p.sharded ? kShardedRows : 0);
+  return Capped(even, p.streamed ? StreamedRows(p) : p.sharded && p.served ? kShardedRows : 0);
 }
 
 std::optional<Tiling> FitKeep(const Problem& p, int64_t workspace, bool forced,

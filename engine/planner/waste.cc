@@ -54,7 +54,7 @@ double Waste(const Problem& p, const Tiling& tiling) {
 
 double Waste(const Problem& p, const Fp8Tiling& tiling) {
   constexpr double kUsualPicks = 32;
-  constexpr double kLaunches = 100;  // or waits for the device that take as long
+  constexpr double kLaunches = 300;  // or waits for the device that take as long
   const bool for_head = p.weight_gradient || p.small_gradients;
   const double gemms = int{p.hidden_gradient} + int{p.weight_gradient};
   const bool blocks = tiling.sweep.rows < p.rows;

@@ -188,7 +188,10 @@ struct DistilPair {
     const Mixture& mixture = kind.mixture;
     if (mixture.beta == 0) return {log_p - log_q, 0};
     if (mixture.complement == 0) return {0, log_q - log_p};
-    const MixtureRatios ratios = mixture.Precise(log_p, log_q);
+    // A row's other threads wait for this one, so a likely entry's neighbours go the fast way.
+    const bool needed = mixture.lopsided() || fmaxf(log_p, log_q) > kLikely;
+    const MixtureRatios ratios =
+        needed ? mixture.Precise(log_p, log_q) : mixture.Fast(log_p, log_q);
     return {mixture.beta * ratios.of_p, mixture.complement * ratios.of_q};
   }
 

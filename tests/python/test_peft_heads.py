@@ -161,3 +161,11 @@ def test_what_lossd_would_skip_is_refused():
             pytest.raises(lossd.InvalidArgumentError, match="hook"),
         ):
             model(**batch())
+
+
+def test_a_peft_that_drops_the_bias_beside_trainable_tokens_is_refused(monkeypatch):
+    monkeypatch.setattr(peft, "__version__", "0.21.3")
+    with pytest.raises(lossd.InvalidArgumentError, match=r"a bias, which PEFT 0\.21\.3 leaves out"):
+        lossd.hf.patch(MODELS["tokens"]())
+    for name in ("tied tokens", "biases"):
+        assert_patch_changes_nothing(MODELS[name](), batch())

@@ -17,6 +17,15 @@ constexpr int kStripe = kLanePacks * kWarp * kPack;
 constexpr int kLongLine = 256;  // entries
 constexpr int kMostLines = 64;  // of one block
 
+// A pack of a Scratch's row. Its padding is left out.
+__device__ __forceinline__ RawPack FetchOnce(const Row& row, int first) {
+  if (first + kPack > row.cols) return Fetch(row, first);
+  if (row.dtype != DType::kF32)
+    return {__ldcs(static_cast<const uint4*>(row.data) + first / kPack)};
+  const uint4* halves = static_cast<const uint4*>(row.data) + first / kPack * 2;
+  return {__ldcs(halves), __ldcs(halves + 1)};
+}
+
 // kUsual: the source is bf16, in whole packs, and is not rounded.
 template <bool kUsual>
 struct StripeSums {
@@ -61,20 +70,11 @@ struct StripeSums {
     }
   }
 
-  // So that the tail's line is on its way while the entries are gathered.
-  __device__ __forceinline__ void Prefetch(const TailProduct& tail, int64_t line) const {
-#pragma unroll
-    for (int p = 0; p < kLanePacks; ++p) {
-      if (Column(p) >= tail.gemm.cols) continue;
-      asm volatile(
-          "prefetch.global.L2 [%0];" ::"l"(tail.gemm.At(line * tail.gemm.stride + Column(p))));
-    }
-  }
-
+  // The GEMM's result is read past L2, which the source's stripe needs.
   __device__ __forceinline__ void Add(const TailProduct& tail, int64_t line) {
     RawPack raw[kLanePacks];
 #pragma unroll
-    for (int p = 0; p < kLanePacks; ++p) raw[p] = Fetch<kUsual>(tail.gemm[line], Column(p));
+    for (int p = 0; p < kLanePacks; ++p) raw[p] = FetchOnce(tail.gemm[line], Column(p));
 #pragma unroll
     for (int p = 0; p < kLanePacks; ++p) {
       tail.AddTo<Team<kUsual>>(packs[p], line, Column(p), Decode(raw[p], tail.gemm.dtype));
@@ -115,7 +115,6 @@ __global__ void __launch_bounds__(kBlock, 3)
   const auto line_of = [&](int slot) { return group + int64_t{slot} * groups; };
   const auto is_long = [&](int slot) { return ends[slot] - begins[slot] > kLongLine; };
   const auto finish = [&](int slot, StripeSums<kUsual>& sums) {
-    if constexpr (kHasTail) sums.Add(product.tail, line_of(slot));
     const float square = WarpSum(sums.Store(product, line_of(slot)));
     if (OwnLane() == 0) squares[slot] = square;
   };
@@ -143,6 +142,7 @@ __global__ void __launch_bounds__(kBlock, 3)
             sums.packs[i / kPack][i % kPack] += parts[warp][i][OwnLane()];
           }
         }
+        if constexpr (kHasTail) sums.Add(product.tail, line_of(slot));
         finish(slot, sums);
       }
       __syncthreads();
@@ -153,7 +153,7 @@ __global__ void __launch_bounds__(kBlock, 3)
   for (int slot = OwnWarp(); slot < count;) {
     if (!is_long(slot)) {
       StripeSums<kUsual> sums{first};
-      if constexpr (kHasTail) sums.Prefetch(product.tail, line_of(slot));
+      if constexpr (kHasTail) sums.Add(product.tail, line_of(slot));
       sums.Gather(product, begins[slot], ends[slot], kWarp);
       finish(slot, sums);
     }

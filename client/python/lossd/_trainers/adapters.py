@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.torch_version import TorchVersion
 
 from lossd._trainers import zero3
 from lossd._trainers.logits import Operands, Transform
@@ -20,6 +21,7 @@ from lossd.torch import Adapted
 
 # The added columns are padded to a multiple of this, which keeps rows on whole cache lines.
 _ALIGNMENT = 64
+_ADDS_BIAS = "0.22"  # the first PEFT whose trainable tokens do
 MERGE_ADVICE = (
     "move the head from `target_modules` to `modules_to_save`, or call `merge_and_unload()`"
 )
@@ -65,6 +67,16 @@ def problem(layer: Any) -> str | None:
     """Why lossd cannot reproduce the layer, if it cannot."""
     if _has_hooks(layer.base_layer):
         return "got a hook on the base of an adapter, which lossd would skip, want none; remove it"
+    version = sys.modules["peft"].__version__
+    if (
+        not _is_lora(layer)
+        and layer.base_layer.bias is not None
+        and TorchVersion(version) < _ADDS_BIAS
+    ):
+        return (
+            f"got trainable tokens on a head with a bias, which PEFT {version} leaves out of its "
+            f"logits, want PEFT {_ADDS_BIAS} or later"
+        )
     for name in _active(layer) if _is_lora(layer) else ():
         if name in layer.lora_variant:
             kind = type(layer.lora_variant[name]).__name__
