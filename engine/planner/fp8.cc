@@ -1,56 +1,12 @@
-// The sizes of the FP8 plan.
+// What the FP8 plan keeps from Forward, and the sizes of its chunks and slices.
 
-#include "engine/entries.h"
 #include "engine/planner/fit.h"
-#include "engine/planner/sizes.h"
-#include "kernels/fp8/tail.h"
+#include "engine/planner/fp8_sizes.h"
 
 namespace lossd {
 namespace {
 
 using v1::Execution;
-
-constexpr int64_t kLine = Fp8Matrix::StrideFor(1);
-
-// A row of a real model has a tenth of the picks that it could have. Room is set aside for an
-// eighth.
-int64_t UsualEntries(int64_t slots) { return slots / 8 + 1; }
-
-int64_t PicksPerRow(int64_t slots) {
-  return slots * sizeof(Pick) + sizeof(int32_t) + sizeof(RowTally);
-}
-
-// What a row holds from its first tile until its hidden gradient has been written: its picks, those
-// as entries, and its fp16 product.
-int64_t HeldPerRow(const Problem& p, int64_t slots) {
-  return PicksPerRow(slots) + UsualEntries(slots) * kEntryBytes +
-         (p.hidden_gradient ? PaddedStride(p.width) * 2 : 0);
-}
-
-bool TrainsHead(const Problem& p) { return p.weight_gradient || p.small_gradients; }
-
-// The head's gradients also need the row's hidden state in 8 bits, and room to sort its entries.
-int64_t HeadPerRow(const Problem& p, int64_t slots) {
-  constexpr int64_t kSortingBytes = 20;
-  return TrainsHead(p) ? RoundUp(p.width, kFp8Alignment) + UsualEntries(slots) * kSortingBytes : 0;
-}
-
-// The two GEMMs' memory for a column of the tail. The hidden gradient's has the tail of so many
-// rows and the weight in 8 bits. The weight gradient's follows it, and has an fp32 product.
-int64_t ForHiddenPerCol(const Problem& p, int64_t rows) {
-  return p.hidden_gradient ? rows + RoundUp(p.width, kFp8Alignment) : 0;
-}
-int64_t ForWeightPerCol(const Problem& p) { return p.weight_gradient ? SumsPerRow(p) : 0; }
-
-// The widest aligned slice within `most` columns, of which padding may take some. If it can, its
-// weight gradient is whole waves.
-int64_t SliceCols(const Problem& p, int64_t most, const Execution& limits) {
-  const int64_t unit = most >= WaveRows(p) ? WaveRows(p) : kLine;
-  const int64_t fit = most >= Fp8Matrix::StrideFor(p.vocab)
-                          ? RoundUp(p.vocab, kFp8Alignment)
-                          : std::max<int64_t>(most, 0) / unit * unit;
-  return Capped(fit, RoundUp(limits.max_columns(), kFp8Alignment));
-}
 
 // As ScoreRows, for rows that each take `per_row` of `room` beside their scoring.
 int64_t ChunkRows(const Problem& p, int64_t room, int64_t per_row, const Execution& limits) {
@@ -111,8 +67,8 @@ std::optional<Fp8Tiling> FitKept(const Problem& p, Fp8Tiling tiling, int64_t wor
   // otherwise be so thin that rereading the rows' products takes longer than its GEMM.
   const int64_t spare = std::max({room / 4, room - (p.vocab - first) * stride,
                                   std::min(room / 4 * 3, 2 * p.device.accumulate_depth * per_col)});
-  tiling.slice_cols =
-      SliceCols(p, std::max(std::min(spare, p.device.largest_tile_bytes) / per_col, kLine), limits);
+  tiling.slice_cols = SliceCols(
+      p, std::max(std::min(spare, p.device.largest_tile_bytes) / per_col, kFp8Line), limits);
   const int64_t slice = Fp8Matrix::StrideFor(tiling.slice_cols) * per_col;
   const int64_t for_lines =
       limits.borrow() ? room - slice : std::min(room - slice, workspace - held);
@@ -124,7 +80,7 @@ std::optional<Fp8Tiling> FitKept(const Problem& p, Fp8Tiling tiling, int64_t wor
   const int64_t chunk_col = least * p.element_bytes;
   const int64_t most = std::min({first + for_lines / stride, for_cols / chunk_col,
                                  (for_cols + first * stride) / (stride + chunk_col)});
-  tiling.kept_cols = most >= p.vocab ? p.vocab : most / kLine * kLine;
+  tiling.kept_cols = most >= p.vocab ? p.vocab : most / kFp8Line * kFp8Line;
   if (tiling.kept_cols == 0) return {};
   const int64_t lines = std::max<int64_t>(tiling.kept_cols - first, 0) * stride;
   const int64_t per_row = PaddedStride(tiling.kept_cols) * p.element_bytes;
@@ -134,8 +90,8 @@ std::optional<Fp8Tiling> FitKept(const Problem& p, Fp8Tiling tiling, int64_t wor
   tiling.score_rows = std::min(chunk, tiling.chunk_rows);
   // The GEMM that takes as long as a formula. A CPU never waits for one, but its tests cover this.
   const double early = p.device.fp8_speed * p.device.formula_depth * WaveRows(p) / p.rows;
-  tiling.early_cols = std::min(RoundUp(static_cast<int64_t>(early) + 1, kLine),
-                               tiling.kept_cols / 2 / kLine * kLine);
+  tiling.early_cols = std::min(RoundUp(static_cast<int64_t>(early) + 1, kFp8Line),
+                               tiling.kept_cols / 2 / kFp8Line * kFp8Line);
   tiling.held_bytes = held + lent + lines;
   const int64_t peak = std::max(slice + p.rows * HeadPerRow(p, slots),
                                 tiling.chunk_rows * (per_row + p.costs.score_per_row));
@@ -173,102 +129,11 @@ std::optional<Fp8Tiling> FitTrained(const Problem& p, Fp8Tiling tiling, int64_t 
   return best;
 }
 
-// The memory of a sweep over blocks of so many rows.
-class SweepRoom {
- public:
-  SweepRoom(const Problem& p, int64_t slots, int64_t rows, int64_t workspace)
-      : p_(p),
-        rows_(rows),
-        held_(rows * HeldPerRow(p, slots)),
-        beside_(rows * HeadPerRow(p, slots)),
-        // With one block, the tiles are gone before the hidden gradient exists.
-        room_(held_ > workspace
-                  ? 0
-                  : workspace + (rows == p.rows ? p.hidden_gradient_bytes : 0) - held_ - beside_) {}
-
-  int64_t Bytes(const Fp8Slice& slice) const {
-    return held_ + beside_ + slice.tile_rows * p_.costs.tile_per_row +
-           Fp8Matrix::StrideFor(slice.cols) * PerCol(slice);
-  }
-
-  // Each slice rereads the rows' products, and has launches of its own. So tiles are made shorter
-  // until it has `wanted` columns, if that can be done.
-  Fp8Slice Widest(int64_t wanted, bool in_gradient, const Execution& limits) const {
-    const int64_t least = p_.device.ample_rows;
-    for (Fp8Slice slice{0, rows_, in_gradient};;) {
-      const int64_t room = room_ - slice.tile_rows * p_.costs.tile_per_row;
-      slice.cols =
-          SliceCols(p_, std::min(room, p_.device.largest_tile_bytes) / PerCol(slice), limits);
-      if (slice.tile_rows <= least || Reaches(slice, wanted, limits)) return slice;
-      slice.tile_rows = RoundUp(slice.tile_rows / 2, least);
-    }
-  }
-
-  bool Reaches(const Fp8Slice& slice, int64_t cols, const Execution& limits) const {
-    return slice.cols >= Capped(std::min({p_.vocab, rows_, cols}), limits.max_columns());
-  }
-
- private:
-  int64_t PerCol(const Fp8Slice& slice) const {
-    const int64_t of_tile = slice.tile_rows * (p_.element_bytes + p_.costs.tile_per_entry) +
-                            ForHiddenPerCol(p_, slice.tile_rows);
-    return (TrainsHead(p_) && !slice.in_gradient ? Fp8Matrix::StrideFor(rows_) : 0) +
-           std::max(of_tile, ForWeightPerCol(p_)) + (rows_ == p_.rows ? 0 : ForWeightPerCol(p_));
-  }
-
-  const Problem& p_;
-  int64_t rows_;
-  int64_t held_;
-  int64_t beside_;
-  int64_t room_;
-};
-
 }  // namespace
 
 TailLines LinesInGradient(int64_t rows, int64_t vocab, int64_t bytes) {
   const int64_t stride = Fp8Matrix::StrideFor(std::max(rows, bytes / vocab));
-  return {bytes / stride == vocab ? vocab : bytes / stride / kLine * kLine, stride};
-}
-
-Fp8Slice Fp8Sweep::SliceFrom(int64_t first_col, int64_t vocab) const {
-  const int64_t left = vocab - first_col;
-  // One line is kept spare, for alignment.
-  const auto* wide = std::ranges::find_if(wide_slices, [&](const Fp8Slice& each) {
-    return each.cols > 0 && (std::min(each.cols, left) + 1) * tokens_per_col <= left;
-  });
-  Fp8Slice chosen = wide != wide_slices.end() ? *wide : slice;
-  chosen.cols = std::min(chosen.cols, left);
-  return chosen;
-}
-
-std::optional<Fp8Sweep> PlanFp8Sweep(const Problem& p, float fraction, int64_t workspace,
-                                     const Execution& limits) {
-  const int64_t slots = SlotsFor(p.vocab, fraction);
-  const int64_t ample = 8 * p.device.accumulate_depth;
-  // Entries are counted in 32 bits.
-  for (int64_t most = Capped(std::min(p.rows, (1 << 30) / (slots + 1)), limits.max_rows());
-       most > 0; most = most == 1 ? 0 : CeilDiv(most, 2)) {
-    const int64_t rows = EvenPart(p, p.rows, most);
-    const SweepRoom room(p, slots, rows, workspace);
-    const Fp8Slice slice = room.Widest(ample, false, limits);
-    // A slice that stays this thin is worse than a second sweep.
-    if (!room.Reaches(slice, p.device.accumulate_depth, limits)) continue;
-    Fp8Sweep sweep{fraction, slots, rows, slice, room.Bytes(slice)};
-    if (rows == p.rows && p.weight_gradient && slice.cols < ample) {
-      sweep.tokens_per_col = 1.0 * Fp8Matrix::StrideFor(rows) * p.vocab / p.weight_gradient_bytes;
-      int64_t cols = std::min(room.Widest(ample, true, limits).cols, ample);
-      for (Fp8Slice& wide : sweep.wide_slices) {
-        if (cols < slice.cols) break;
-        wide = room.Widest(cols, true, limits);
-        wide.cols = std::min(wide.cols, cols);
-        sweep.working_bytes = std::max(sweep.working_bytes, room.Bytes(wide));
-        cols = SliceCols(p, cols / 2, limits);
-      }
-    }
-    sweep.working_bytes = std::min(sweep.working_bytes, workspace);
-    return sweep;
-  }
-  return {};
+  return {bytes / stride == vocab ? vocab : bytes / stride / kFp8Line * kFp8Line, stride};
 }
 
 std::optional<Fp8Tiling> PlanFp8(const Problem& p, int64_t workspace, const Execution& limits) {

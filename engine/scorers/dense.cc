@@ -45,7 +45,8 @@ Scratch ScoreBlock(const BoundModel& model, const RowBlock& block, const Kept& k
   }
   Scratch products = model.Products(block.x, 0, model.weight.rows, kept.first);
   RunAcross(model.communicator, model.backend,
-            ScoreLogits{products, block.options, block.targets, block.stats, kept});
+            ScoreLogits{products, block.options, block.targets, block.stats, kept,
+                        model.communicator != nullptr});
   return products;
 }
 

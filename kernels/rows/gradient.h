@@ -45,6 +45,15 @@ struct DifferentiateLogits {
   int64_t rows() const { return products.rows; }
   int64_t width() const { return products.cols; }
 
+  bool usual() const {
+    return options.usual() && products.InWholePacksOf(DType::kF32) && out.InWholePacksOf(out.dtype);
+  }
+  LOSSD_HD DifferentiateLogits AsUsual() const {
+    DifferentiateLogits known{products, first_col, options.AsUsual(), coefficients, out};
+    known.products.dtype = DType::kF32;
+    return known;
+  }
+
   template <class Team>
   LOSSD_HD void operator()(Team& team, int64_t row) const {
     Coefficients k = coefficients[row];

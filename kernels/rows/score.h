@@ -64,6 +64,15 @@ struct LogitOptions {
   LOSSD_HD bool Tracks(float max) const { return extras || fabsf(max) >= track_from; }
   LOSSD_HD bool plain() const { return !bias && transform.identity() && !class_weights && !extras; }
 
+  // The usual ones are a scale or temperature at most. See team.h.
+  bool usual() const {
+    return !bias && !transform.capped() && !class_weights && !extras && temperatures == nullptr &&
+           !excluded;
+  }
+  LOSSD_HD LogitOptions AsUsual() const {
+    return {{}, {transform.inner}, {}, false, track_from, first_token};
+  }
+
   // `biases` is the matching pack of `bias`.
   LOSSD_HD void AddBias(Pack& z, const Pack& biases) const {
     LOSSD_UNROLL
@@ -127,12 +136,25 @@ struct ScoreLogits {
   const int32_t* targets;  // [rows]
   RowStats* stats;         // [rows], out
   Kept kept;               // out, or absent; may be `products` itself
+  bool sharded = false;
 
   int64_t rows() const { return products.rows; }
   int64_t width() const { return products.cols; }
   static int reductions() { return 1; }
   // A small part is read again from memory, which costs less than sharing a row between blocks.
   int64_t reread_bytes() const { return 2 * kept.cols() > width() ? 4 * width() : 0; }
+
+  // Ranks must end with the same bits, so they all run the same code, whatever their widths.
+  bool usual() const {
+    return !sharded && options.usual() && products.InWholePacksOf(DType::kF32) &&
+           kept.first.InWholePacksOf(kept.first.dtype) &&
+           kept.second.InWholePacksOf(kept.second.dtype);
+  }
+  LOSSD_HD ScoreLogits AsUsual() const {
+    ScoreLogits known{products, options.AsUsual(), targets, stats, kept};
+    known.products.dtype = DType::kF32;
+    return known;
+  }
 
   template <class Team>
   LOSSD_HD void operator()(Team& team, int64_t row) const {

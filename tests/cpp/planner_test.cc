@@ -2,7 +2,6 @@
 
 #include "base/size.h"
 #include "engine/planner/budget.h"
-#include "engine/planner/fit.h"
 #include "kernels/cuda/hopper/profile.h"
 #include "tests/cpp/helpers.h"
 
@@ -254,43 +253,16 @@ TEST(PlannerTest, NoRowOfTheWeightGradientReachesALaterTokensLine) {
   EXPECT_EQ(LinesInGradient(8192, 5003, 5003 * 8192).count, 5003);
 }
 
-TEST(PlannerTest, DISABLED_Show) {
-  for (auto [rows, h, v, ws, frozen] : {std::tuple{16384, 4096, 128256, 0, false},
-                                        {16384, 4096, 128256, 512, false},
-                                        {16384, 4096, 128256, 1024, false},
-                                        {49152, 4096, 151936, 0, false},
-                                        {49152, 4096, 151936, 512, false},
-                                        {32768, 4096, 151936, 0, true},
-                                        {32768, 4096, 151936, 1890, true},
-                                        {8192, 1024, 151936, 1114, false},
-                                        {8192, 1024, 151936, 0, false},
-                                        {2048, 4096, 151936, 0, false},
-                                        {4096, 4096, 151936, 0, false},
-                                        {8192, 2304, 256000, 0, false}}) {
-    Problem p = Training(rows);
-    p.width = h;
-    p.vocab = v;
-    p.weight_gradient = !frozen;
-    p.reduced = false;
-    p.hidden_gradient_bytes = 2LL * rows * h;
-    p.weight_gradient_bytes = frozen ? 0 : 2LL * v * h;
-    p.gradient_bytes = p.hidden_gradient_bytes + p.weight_gradient_bytes;
-    p.costs.tile_per_row = 2 * h;
-    p.costs.score_per_row = 2 * h + 200 * 32 + v / 64;
-    const int64_t w = ws ? ws * kMiB : DefaultForFp8(p);
-    const Fp8Tiling t = PlanFp8(p, w, {}).value();
-    printf(
-        "%d %d %d ws %ld: chunk %ld kept %ld slice %ld early %ld ingrad %d sweep %ld/%ld x %ld "
-        "work %ld waste %.2f exact %.2f\n",
-        rows, h, v, w >> 20, t.chunk_rows, t.kept_cols, t.slice_cols, t.early_cols, t.in_gradient,
-        t.sweep.rows, t.sweep.slice.tile_rows, t.sweep.slice.cols, t.working_bytes >> 20,
-        Waste(p, t), Waste(p, PlanStep(p, w, {})));
-    for (int64_t c = t.kept_cols; c < v;) {
-      auto s = t.sweep.SliceFrom(c, v);
-      printf(" %ldx%ld%s", s.tile_rows, s.cols, s.in_gradient ? "g" : "");
-      c += s.cols;
-    }
-    puts("");
+TEST(PlannerTest, Fp8RecomputesInWideSlicesWhileTheGradientHasRoomForThem) {
+  const Problem problem = Training(49'152);
+  const Fp8Sweep sweep = PlanFp8(problem, 512 * kMiB, {}).value().sweep;
+  EXPECT_GE(sweep.SliceFrom(0, problem.vocab).cols, 4 * sweep.slice.cols);
+  for (int64_t col = 0; col < problem.vocab;) {
+    const Fp8Slice slice = sweep.SliceFrom(col, problem.vocab);
+    const int64_t unwritten = (problem.vocab - col) * 2 * problem.width;
+    EXPECT_TRUE(slice.in_gradient ? slice.cols * problem.rows < unwritten
+                                  : slice.cols <= sweep.slice.cols);
+    col += slice.cols;
   }
 }
 
@@ -310,7 +282,7 @@ TEST(PlannerTest, Fp8TakesAnyNumberOfRowsButDoesNotPayForFew) {
   EXPECT_EQ(many.kept_cols, 0);
   EXPECT_LT(many.sweep.rows, 1'000'000);
   EXPECT_LE(many.sweep.working_bytes, 512 * kMiB);
-  EXPECT_FALSE(PaysIn(Training(256), 5120 * kMiB));
+  EXPECT_FALSE(PaysIn(Training(2048), 5120 * kMiB));
 }
 
 TEST(SizeTest, ReadsWhatPeopleWrite) {

@@ -28,7 +28,7 @@ _WHY_NOT_SAMPLED = {
     "temperatures": "steps with a temperature for each token are not sampled",
 }
 _WHY_NOT_FP8 = {
-    "device": "lossd has no FP8 kernels in use on this device",
+    "device": "this device has no FP8 tensor cores",
     "slower": "exact GEMMs are faster at its sizes",
     "workspace": "its tiles would not fit the workspace",
     "inaccurate": "its error in 8 bits would be too large, or its gradient is not finite",
