@@ -186,6 +186,8 @@ TEST(PlannerTest, ShardsAndStreamsGetSmallerBlocks) {
   EXPECT_EQ(PlanStep(problem, 5120 * kMiB, {}).score_rows, 16'384);
   problem.sharded = true;
   problem.weight_gradient = false;
+  EXPECT_EQ(PlanStep(problem, 5120 * kMiB, {}).score_rows, 16'384);  // Each rank has the rows.
+  problem.served = true;
   EXPECT_EQ(PlanStep(problem, 5120 * kMiB, {}).score_rows, 8192);
   EXPECT_EQ(PlanStep(problem, 5120 * kMiB, {}).gemm_rows, 4096);
   problem.sharded = false;
