@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import statistics
 import sys
 from pathlib import Path
 from typing import Any
@@ -21,15 +22,13 @@ NAMES = {
 
 
 def draw(results: dict[str, Any], path: Path) -> None:
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    for axes, (workload, title) in zip(
-        figure.subplots(1, 2, sharey=True), TITLES.items(), strict=True
-    ):
-        points = {
-            row["contender"]: (max(row["mebibytes"], 128), row["ms"])
-            for row in results["curve"]
-            if row["workload"] == workload and "ms" in row
-        }
+    measured = {row["workload"] for row in results["curve"]}
+    titles = {workload: title for workload, title in TITLES.items() if workload in measured}
+    figure = Figure(figsize=(4 + 4 * len(titles), 4.2), layout="constrained")
+    panels = figure.subplots(1, len(titles), sharey=True, squeeze=False)[0]
+    for axes, (workload, title) in zip(panels, titles.items(), strict=True):
+        rows = [row for row in results["curve"] if row["workload"] == workload and "ms" in row]
+        points = {row["contender"]: (max(row["mebibytes"], 128), row["ms"]) for row in rows}
         for index, (mode, label) in enumerate(CURVES.items()):
             curve = sorted(at for name, at in points.items() if name.partition("@")[0] == mode)
             if curve:
@@ -42,14 +41,16 @@ def draw(results: dict[str, Any], path: Path) -> None:
                 axes.plot(*point, "s", color="C1", markersize=7)
                 label = NAMES.get(name, name)
                 axes.annotate(label, point, (0, 8), textcoords="offset points", ha="center")
-        axes.set(title=title, xscale="log", xlabel="MiB beyond the inputs and gradients")
-        ticks = [256, 1024, 4096, 16384]
-        axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
-        axes.minorticks_off()
+        floor = statistics.median(row["floor_ms"] for row in rows)
+        axes.axhline(floor, color="grey", linestyle="--", label="The bf16 GEMMs alone")
+        axes.set(title=title, xlabel="MiB beyond the inputs and gradients")
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:,.0f}")
         axes.margins(0.12)
+        axes.set_ylim(0, 1.15 * max(ms for _, ms in points.values()))
         axes.grid(alpha=0.3)
     figure.axes[0].set(ylabel="ms, forward and backward")
-    figure.axes[0].legend(loc="lower left", title="By workspace; the large dot is the default")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     tokens = results["curve"][0]["tokens"]
     figure.suptitle(f"{tokens:,} tokens, H = 4,096, V = 128,256, bf16, {results['gpu']}")
     figure.savefig(path, dpi=110)

@@ -57,13 +57,13 @@ def versions() -> dict[str, str]:
 
 def describe(row: Row) -> str:
     if "failure" in row:
-        return "{workload:12}{contender:18}did not run: {failure}".format(**row)
+        return "{workload:14}{contender:18}did not run: {failure}".format(**row)
     if "contender" not in row:
         return "  ".join(
             f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in row.items()
         )
     error = "" if row["error"] is None else f"  error {row['error']:.1e}"
-    figures = "{workload:12}{contender:18}{ms:8.1f} ms {0:6.2f}x floor {mebibytes:6.0f} MiB"
+    figures = "{workload:14}{contender:18}{ms:8.1f} ms {0:6.2f}x floor {mebibytes:6.0f} MiB"
     return figures.format(row["ms"] / row["floor_ms"], **row) + error
 
 
@@ -75,7 +75,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     parser.add_argument("--parts", type=names, default=",".join(PARTS), help="what to measure")
-    parser.add_argument("--workloads", type=names, default=",".join(WORKLOADS), help="of the table")
+    parser.add_argument("--workloads", type=names, default=",".join(WORKLOADS), help="to measure")
     parser.add_argument("--contenders", type=names, default=CONTENDERS, help="who takes part")
     parser.add_argument("--tokens", type=int, default=16_384, help="of the table and the curve")
     parser.add_argument(
@@ -99,7 +99,11 @@ def main() -> None:
             (measure.measure, name, options.tokens, options.contenders)
             for name in options.workloads
         ],
-        "curve": [(measure.measure, name, options.tokens, curve) for name in ("logprobs", "ce")],
+        "curve": [
+            (measure.measure, name, options.tokens, curve)
+            for name in ("logprobs", "ce")
+            if name in options.workloads
+        ],
         "matrices": [(small.matrices,)],
         "short": [(small.short_calls,)],
         "sampling": [(sampling.sampling,)],

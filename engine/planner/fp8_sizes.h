@@ -47,7 +47,7 @@ inline int64_t SliceCols(const Problem& p, int64_t most, const v1::Execution& li
   const int64_t fit = most >= Fp8Matrix::StrideFor(p.vocab)
                           ? RoundUp(p.vocab, kFp8Alignment)
                           : std::max<int64_t>(most, 0) / unit * unit;
-  return Capped(fit, RoundUp(limits.max_columns(), kFp8Alignment));
+  return RoundUp(Capped(fit, limits.max_columns()), kFp8Alignment);
 }
 
 }  // namespace lossd

@@ -177,6 +177,14 @@ def test_slices_are_wider_for_lying_in_the_unwritten_gradient(entropy, dtype, de
             check(case)
 
 
+def test_the_largest_limits_are_none(device):
+    case = flat().to(device, torch.float32)
+    with fp8():
+        want = case.run()
+    with fp8(max_rows=2**63 - 1, max_columns=2**63 - 1):
+        assert same(want, case.run())
+
+
 def test_a_second_backward_is_in_fp8_too(device, route):
     case = flat().to(device, torch.float32)
     inputs = case.leaves()
