@@ -4,6 +4,7 @@
 
 #include "base/portable.h"
 #include "engine/planner/fit.h"
+#include "engine/planner/fp8_sizes.h"
 
 namespace lossd {
 namespace {
@@ -55,16 +56,15 @@ double Waste(const Problem& p, const Tiling& tiling) {
 double Waste(const Problem& p, const Fp8Tiling& tiling) {
   constexpr double kUsualPicks = 32;
   constexpr double kLaunches = 300;  // or waits for the device that take as long
-  const bool for_head = p.weight_gradient || p.small_gradients;
+  const bool for_both = TrainsHead(p) && p.hidden_gradient;
   const double gemms = int{p.hidden_gradient} + int{p.weight_gradient};
   const bool blocks = tiling.sweep.rows < p.rows;
-  const double recomputed =
-      (1 - 1.0 * tiling.kept_cols / p.vocab) * (blocks && for_head && p.hidden_gradient ? 2 : 1);
+  const double kept = 1.0 * tiling.kept_cols / p.vocab;
+  const double recomputed = (1 - kept) * (blocks && for_both ? 2 : 1);
   // Bytes to and from memory. Of an entry of the logits: splitting it, and transposing it if it was
   // kept. Of the weight: measuring, quantising for each block or chunk, and its gradient's product.
-  const double kept = 1.0 * tiling.kept_cols / p.vocab;
-  const double of_entry = kept * (p.element_bytes + 1 + (for_head && p.hidden_gradient ? 2 : 0)) +
-                          recomputed * (p.element_bytes + gemms);
+  const double of_entry =
+      kept * (p.element_bytes + 1 + (for_both ? 2 : 0)) + recomputed * (p.element_bytes + gemms);
   const bool by_chunk = tiling.multiplies && tiling.slice_cols < p.vocab;
   const double passes = CeilDiv(p.rows, by_chunk ? tiling.chunk_rows : tiling.sweep.rows);
   const double of_weight =

@@ -151,7 +151,7 @@ def test_any_workspace_serves_any_number_of_rows(trained, device):
             check(case)
         assert all(report.workspace_bytes <= workspace for report in trace.forward + trace.backward)
         tiles.append(trace.backward[0].chunks)
-    assert tiles[0] <= 2  # One part lies in the weight's gradient.
+    assert tiles[0] == (2 if "weight" in trained else 1)  # One part lies in the weight's gradient.
     assert tiles[-1] > 20
 
 
@@ -170,7 +170,7 @@ def test_a_tail_in_the_weights_gradient_gives_what_one_beside_it_does(rows, dtyp
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("entropy", [False, True], ids=["kept", "recomputed"])
-def test_slices_are_wider_for_lying_in_the_unwritten_gradient(entropy, dtype, device):
+def test_slices_may_lie_in_the_unwritten_gradient(entropy, dtype, device):
     case = with_a_small_bonus(peaked(300, 75, 5003, 2.5, entropy=entropy)).to(device, DTYPES[dtype])
     for workspace in range(1_200_000, 2_200_000, 200_000):
         with fp8(workspace=workspace):
