@@ -53,6 +53,23 @@ LOSSD_HD float FastLog(float x) {
 #endif
 }
 
+// The smaller number, or `a` if that is NaN, which fminf would drop. `b` is not NaN.
+LOSSD_HD float MinKeepingNan(float a, float b) {
+#ifdef __CUDA_ARCH__
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a > b ? b : a;
+#endif
+}
+
+// Asks a GPU for the cache line at `address`. A CPU's own prefetcher does as well.
+LOSSD_HD void PrefetchToL2([[maybe_unused]] const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 LOSSD_HD constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 LOSSD_HD constexpr int64_t RoundUp(int64_t a, int64_t multiple) {
   return CeilDiv(a, multiple) * multiple;

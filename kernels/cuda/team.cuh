@@ -94,7 +94,7 @@ class Team {
     constexpr int kLine = 128;
     const int64_t bytes = int64_t{row.cols} * (row.dtype == DType::kF32 ? 4 : 2);
     for (int64_t at = rank() * kLine; at < bytes; at += size() * kLine) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(row.data) + at));
+      PrefetchToL2(static_cast<const char*>(row.data) + at);
     }
   }
 

@@ -18,13 +18,9 @@ inline bool IsUsualBf16(const Term& term) {
 // With a Team of whole packs, the next two take the term to be that.
 
 template <class Team>
-LOSSD_HD void PrefetchTerm([[maybe_unused]] const Term& term, [[maybe_unused]] int64_t i,
-                           [[maybe_unused]] int first) {
-#ifdef __CUDA_ARCH__
+LOSSD_HD void PrefetchTerm(const Term& term, int64_t i, int first) {
   if (!Team::kWholePacks || term.rows != nullptr) return;
-  const auto* values = static_cast<const uint16_t*>(term.source.data) + i * term.source.stride;
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(values + first));
-#endif
+  PrefetchToL2(static_cast<const uint16_t*>(term.source.data) + i * term.source.stride + first);
 }
 
 // A pack of a term's row i, in fp32.

@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kThreads, kType == DType::kF32 ? 1 : 2)
 #pragma unroll
     for (int col = threadIdx.x % 2 * kLineCols; col < kSide; col += 2 * kLineCols) {
       if (row >= rows || left + col >= end) continue;
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(tile.At(row * tile.stride + left + col)));
+      PrefetchToL2(tile.At(row * tile.stride + left + col));
     }
   };
   // The last pack of a row may reach into its padding.

@@ -81,8 +81,7 @@ struct ScoreEpilogue {
   __device__ __forceinline__ void Prefetch(State& state, int first_col) const {
     if (options.bias) state.bias.Load(options.bias, first_col);
     if (kByRow && options.excluded && Lane() % 4 < 2) {
-      const uint32_t* bits = ExcludedOf(state, Lane() % 2).words + first_col / 32;
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(bits));
+      PrefetchToL2(ExcludedOf(state, Lane() % 2).words + first_col / 32);
     }
   }
 

@@ -78,8 +78,7 @@ struct Fragment {
     const float exponent = transform.inner * (2 * 1.4426950408889634f);
     const auto denominator = [&](int i) {
       // At 2^30 the tanh is 1, and a product of four is still finite.
-      float power;
-      asm("min.NaN.f32 %0, %1, 30.0;" : "=f"(power) : "f"(values[i] * exponent));
+      float power = MinKeepingNan(values[i] * exponent, 30);
       asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
       return 1 + power;
     };

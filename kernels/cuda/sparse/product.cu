@@ -17,15 +17,6 @@ constexpr int kStripe = kLanePacks * kWarp * kPack;
 constexpr int kLongLine = 256;  // entries
 constexpr int kMostLines = 64;  // of one block
 
-// A pack of a Scratch's row. Its padding is left out.
-__device__ __forceinline__ RawPack FetchOnce(const Row& row, int first) {
-  if (first + kPack > row.cols) return Fetch(row, first);
-  if (row.dtype != DType::kF32)
-    return {__ldcs(static_cast<const uint4*>(row.data) + first / kPack)};
-  const uint4* halves = static_cast<const uint4*>(row.data) + first / kPack * 2;
-  return {__ldcs(halves), __ldcs(halves + 1)};
-}
-
 // kUsual: the source is bf16, in whole packs, and is not rounded.
 template <bool kUsual>
 struct StripeSums {
@@ -70,11 +61,10 @@ struct StripeSums {
     }
   }
 
-  // The GEMM's result is read past L2, which the source's stripe needs.
   __device__ __forceinline__ void Add(const TailProduct& tail, int64_t line) {
     RawPack raw[kLanePacks];
 #pragma unroll
-    for (int p = 0; p < kLanePacks; ++p) raw[p] = FetchOnce(tail.gemm[line], Column(p));
+    for (int p = 0; p < kLanePacks; ++p) raw[p] = Fetch(tail.gemm[line], Column(p));
 #pragma unroll
     for (int p = 0; p < kLanePacks; ++p) {
       tail.AddTo<Team<kUsual>>(packs[p], line, Column(p), Decode(raw[p], tail.gemm.dtype));
