@@ -60,6 +60,14 @@ def test_fused_kernels_match_float64_over_ragged_tiles(name, seed, hopper):
             assert {report.kernels for report in trace.forward + trace.backward} == {"hopper"}
 
 
+@pytest.mark.parametrize("width", [64, 192, 200, 256, 264, 520])
+def test_fused_kernels_match_float64_at_depths_around_that_of_their_ring(width, hopper):
+    """From four steps of 64 on, the warpgroups wait for each other. Each block has many tiles."""
+    case = draw("logprobs", width, Sizes(2, 300, width, 60_001)).to(hopper, torch.bfloat16)
+    with lossd.torch.execution(plan="recompute", kernels="fused"):
+        case.check()
+
+
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 @pytest.mark.parametrize("vocab", [33_000, 50_257])
 @pytest.mark.parametrize("name", NAMES)

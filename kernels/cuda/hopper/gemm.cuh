@@ -11,6 +11,7 @@
 //   End(State&, run)
 #pragma once
 
+#include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
 
 #include <cute/arch/cluster_sm90.hpp>
@@ -89,9 +90,39 @@ __device__ __forceinline__ void Pin(float (&sums)[kFragment]) {
   for (float& sum : sums) cute::warpgroup_fence_operand(sum);
 }
 
+// In lockstep, both warpgroups would reach their epilogues together and leave the tensor cores
+// idle. So the second holds back its last steps of a tile until the first has issued all of its
+// own. Each then multiplies during most of the other's epilogue.
+class Stagger {
+ public:
+  __device__ Stagger(int group, int steps) {
+    // With fewer steps than stages, the first group could arrive twice before the second waits.
+    if (steps < kStages) return;
+    leads_ = group == 0;
+    if (!leads_) first_held_ = steps - kHeldSteps;
+  }
+
+  __device__ void BeforeStep(int step) const {
+    if (step == first_held_) cutlass::arch::NamedBarrier::sync(kMathWarps * kWarp, kBarrier);
+  }
+  __device__ void AfterLastStep() const {
+    if (leads_) cutlass::arch::NamedBarrier::arrive(kMathWarps * kWarp, kBarrier);
+  }
+
+ private:
+  // While it waits, the second group has not yet released the stage before these. One more would
+  // leave no stage for the last step, and deadlock.
+  static constexpr int kHeldSteps = kStages - 1;
+  static constexpr uint32_t kBarrier = 0;  // among those that CUTLASS leaves to its users
+
+  bool leads_ = false;
+  int first_held_ = -1;
+};
+
 template <DType kType>
 __device__ __forceinline__ void MultiplyTile(Shared& shared, Ring& ring, int group, int steps,
                                              float (&sums)[kFragment]) {
+  const Stagger stagger(group, steps);
   // Both blocks write into a stage, so each warp tells both when it has finished with it.
   const auto release = [&](int stage) { shared.empty[stage].arrive(Lane(), Lane() < kCluster); };
   int previous = 0;
@@ -101,6 +132,7 @@ __device__ __forceinline__ void MultiplyTile(Shared& shared, Ring& ring, int gro
     const uint64_t a = Describe(shared.hidden[ring.stage] + group * 64 * kTileDepth);
     const uint64_t b = Describe(shared.weight[ring.stage]);
     shared.full[ring.stage].wait(ring.phase);
+    stagger.BeforeStep(step);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int k = 0; k < kTileDepth / 16; ++k) {
@@ -112,6 +144,7 @@ __device__ __forceinline__ void MultiplyTile(Shared& shared, Ring& ring, int gro
     if (step > 0) release(previous);
     previous = ring.stage;
   }
+  stagger.AfterLastStep();
   cute::warpgroup_wait<0>();
   Pin(sums);
   release(previous);
