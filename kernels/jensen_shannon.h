@@ -37,12 +37,10 @@ struct Mixture {
   LOSSD_HD MixtureRatios Fast(float log_p, float log_q) const {
     const float gap = log_p - log_q;
     const float smaller = FastExp(-fabsf(gap));  // over the larger probability
-    // Only the weights are selected. A choice between formulas would compile to a branch for each
+    // Only the weight is selected. A choice between formulas would compile to a branch for each
     // entry, across which a pack's exponentials cannot overlap.
     const float of_smaller = gap < 0 ? beta : complement;
-    const float of_larger = gap < 0 ? complement : beta;
-    const float blend = of_smaller * smaller + of_larger;
-    const float mixture = FastLog(gap == 0 ? 1 : blend);
+    const float mixture = FastLog(1 + of_smaller * (smaller - 1));
     return {fminf(gap, 0.0f) - mixture, fminf(-gap, 0.0f) - mixture};
   }
 

@@ -270,11 +270,11 @@ void AddLabelledRows(Task& task, Inputs& inputs, const std::string& labels, int6
 
 void AddUnmaskedRows(Task& task, Inputs& inputs, const std::string& mask, const std::string& ids) {
   const auto targets = ids.empty() ? std::vector<int64_t>() : inputs.Integers(ids, task.shape);
-  const Broadcast live =
-      inputs.Has(mask) ? inputs.Spread(mask, task.shape, {task.shape}) : Broadcast(1);
+  const bool masked = inputs.Has(mask);
+  const auto live = masked ? inputs.Numbers(mask, {task.shape}) : std::vector<double>();
   const int64_t count = Elements(task.shape);
   for (int32_t at = 0; at < count; ++at) {
-    if (live[at] == 0) continue;
+    if (masked && live[at] == 0) continue;
     if (ids.empty()) {
       AddRowWithoutTarget(task, at);
     } else {

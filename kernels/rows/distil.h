@@ -26,17 +26,16 @@ struct LogSum {
   float sum = 0;  // of e^(z - max); ln(1 + that) once Close() has run
 
   LOSSD_HD void Add(Pack z) {
-    if (const float top = MaxOf(z); top > max) {
-      sum = (sum + largest()) * FastExp(max - top);
-      max = top;
-      bool found = false;
-      LOSSD_UNROLL
-      for (int i = 0; i < kPack; ++i) {
-        const bool is_top = !found && z[i] == top;
-        z[i] = is_top ? kMasked : z[i];
-        found = found || is_top;
-      }
+    // One pass of a bubble sort: z is left with all but the largest of itself and `max`.
+    float top = max;
+    LOSSD_UNROLL
+    for (float& value : z.values) {
+      const float smaller = MinKeepingNan(value, top);
+      top = fmaxf(top, value);
+      value = smaller;
     }
+    if (top > max) sum *= FastExp(max - top);
+    max = top;
     LOSSD_UNROLL
     for (int i = 0; i < kPack; ++i) sum += FastExp(z[i] - max);
   }
