@@ -71,11 +71,11 @@ std::vector<RowGrad> Formula::UnitGrads(const std::string& output) const {
 std::vector<RowGrad> Formula::RowGrads(const TensorMap& upstream, Backend& backend,
                                        const Overlap& overlap) const {
   const ProfilerRange range(backend, "lossd row gradients");
+  // Allocated and touched before any wait, after which every microsecond leaves the GPU idle.
+  std::vector<RowGrad> grads(task().rows());
+  std::vector<RowGrad> unit(task().rows());
   const std::unique_ptr<Backend> side = overlap ? Fork(backend, overlap) : nullptr;
   Backend& reader = side ? *side : backend;
-  // Allocated and touched before the wait, after which every microsecond leaves the GPU idle.
-  std::vector<RowGrad> grads(task().rows());
-  std::vector<RowGrad> unit;
   for (const auto& [name, tensor] : upstream) {
     if (task().outputs.at(name).from_scorer) continue;
     unit.assign(task().rows(), {});

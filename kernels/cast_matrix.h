@@ -21,6 +21,8 @@ class CastMatrix {
         slice_rows_(type == matrix.dtype ? rows : std::min(slice_rows, rows)) {}
 
   bool casts() const { return dtype != stored.dtype; }
+  // For a kernel that reads `stored`, and is to see what the GEMMs do: see Term::rounding.
+  DType rounding() const { return casts() ? dtype : DType::kF32; }
   bool sliced() const { return slice_rows_ < rows; }
   int64_t slice_rows() const { return slice_rows_; }
 

@@ -44,8 +44,11 @@ std::optional<Fp8Tiling> FitFrozen(const Problem& p, Fp8Tiling tiling, int64_t w
   tiling.sweep.rows = p.rows;
   tiling.kept_cols = p.vocab;
   tiling.multiplies = true;
-  tiling.working_bytes = std::min(
-      workspace, tiling.held_bytes + slice + tiling.chunk_rows * (per_row + p.costs.score_per_row));
+  const int64_t with_sums = tiling.held_bytes + p.rows * SumsPerRow(p);
+  tiling.sums_ahead = with_sums <= workspace;
+  const int64_t scoring = slice + tiling.chunk_rows * (per_row + p.costs.score_per_row);
+  tiling.working_bytes =
+      std::max(std::min(workspace, tiling.held_bytes + scoring), tiling.sums_ahead ? with_sums : 0);
   return tiling;
 }
 

@@ -110,6 +110,8 @@ struct Fp8Tiling {
   bool in_gradient = false;  // The first of those are kept in the memory of the weight gradient.
   // Forward multiplies the tail by the weight, and keeps only the products.
   bool multiplies = false;
+  // Backward adds the picks to those in fp32, while the host computes the row gradients.
+  bool sums_ahead = false;
   int64_t held_bytes = 0;
   int64_t working_bytes = 0;
 };

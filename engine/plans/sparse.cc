@@ -29,12 +29,11 @@ class SparsePlan : public Plan {
       const DeviceArray rows(backend, sinks.HiddenRowsOf(selection));
       const Lines lines{selection.size(), count, gradient->device_starts.data(),
                         gradient->columns.data(), gradient->values.data()};
-      backend.Run(
-          SparseProduct{.lines = lines,
-                        .source = model.weight.stored,
-                        .out = model.ForWeight(sinks.hidden),
-                        .out_rows = rows.data(),
-                        .rounding = model.weight.casts() ? model.weight.dtype : DType::kF32});
+      backend.Run(SparseProduct{.lines = lines,
+                                .source = model.weight.stored,
+                                .out = model.ForWeight(sinks.hidden),
+                                .out_rows = rows.data(),
+                                .rounding = model.weight.rounding()});
       if (const Matrix& adapter = model.options.adapter) {
         backend.Run(SparseProduct{lines, adapter, model.ForAdapter(sinks.hidden), rows.data()});
       }

@@ -156,6 +156,23 @@ def test_any_workspace_serves_any_number_of_rows(trained, device):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+def test_a_frozen_heads_picks_may_be_added_before_or_after_the_row_gradients(dtype, device, route):
+    """Before, if there is room for the rows' sums in fp32. A z-loss changes only their factor."""
+    case = peaked(200, 1024, 601, 2.5).changed(outputs=("logp", "lse"))
+    logp = case.upstream[0].masked_fill(torch.arange(200) % 5 == 0, 0)
+    case = dataclasses.replace(case, trained=("hidden",), upstream=[logp, logp / 8])
+    case = case.to(device, DTYPES[dtype])
+    entries = []
+    for workspace in (64_000_000, 1_600_000):
+        with fp8(workspace=workspace) as trace:
+            assert not check(case).gradients["hidden"][::5].any()
+        assert trace.backward[0].chunks == 1  # Nothing was recomputed.
+        assert trace.backward[0].workspace_bytes <= workspace
+        entries.append(last_sampling().entries_per_row)
+    assert entries[0] == pytest.approx(entries[1], abs=0.05)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("rows", [50, 128, 257, 700])
 def test_a_tail_in_the_weights_gradient_gives_what_one_beside_it_does(rows, dtype, device, route):
     """A token's line is shorter than its row of the gradient, as long, or longer."""

@@ -59,6 +59,7 @@ Fp8Gradients::Fp8Gradients(BackwardPass& pass, bool all_rows, const Fp8Sweep& sw
       side_(pass.workspace.OpenSide(pass.backend.device())),
       factors_(count()),
       targets_(count(), kNoGradient),
+      target_entries_(count()),
       signal_(backend_, 1) {
   if (all_rows) std::iota(rows_.begin(), rows_.end(), 0);
   const std::vector<RowStats>& stats = pass.formula.scores()->stats;
@@ -68,6 +69,7 @@ Fp8Gradients::Fp8Gradients(BackwardPass& pass, bool all_rows, const Fp8Sweep& sw
     const auto factor = static_cast<float>(FactorOf(k, stats[rows_[i]], sweep.fraction));
     listed[i] = {model_.source_rows[rows_[i]], k.target, k.entry, factor};
     targets_[i] = k.target;
+    target_entries_[i] = k.entry;
     largest = MaxFinite(MaxFinite(largest, k.entry), factor / sweep.fraction);
   });
   unit_ = UnitFor(largest) * kHeadroom;
@@ -112,7 +114,10 @@ void Fp8Gradients::WalkAllRows(std::optional<SplitColumns> kept) {
   Block block = Open(kept ? std::move(kept->rows)
                           : TailRows(backend_, {0, count()}, sweep_.fraction, sweep_.slots),
                      for_head());
-  if (kept) block.split = kept->split;
+  if (kept) {
+    block.split = kept->split;
+    block.off_target = std::move(kept->off_target);
+  }
   if (kept && kept->tail) {
     const RowRange cols{0, kept->tail->cols()};
     const Columns exact(backend_, List(block, cols, false).entries, cols.end);
@@ -217,7 +222,7 @@ int64_t Fp8Gradients::Recompute(Block& block, RowView& hidden, int64_t first_col
   return first_col + slice.cols;
 }
 
-Fp8Gradients::Listed Fp8Gradients::List(Block& block, RowRange cols, bool all) {
+std::vector<int32_t> Fp8Gradients::CountEntries(Block& block, RowRange cols, bool all) {
   side_->WaitFor(*block.split);
   const std::vector<int32_t> counts = block.rows.Counts(*side_);
   const RowRange range = block.rows.range();
@@ -233,13 +238,14 @@ Fp8Gradients::Listed Fp8Gradients::List(Block& block, RowRange cols, bool all) {
     starts[row + 1] += picks - (all ? 0 : std::exchange(block.listed[row], picks));
     starts[row + 1] += target >= cols.begin && target < cols.end ? 1 : 0;
   }
-  const int64_t total = starts.back();
   // Each entry is listed once for either gradient.
-  if (all || !pass_.Wants(pass_.task.model.hidden)) entries_ += total;
-  Listed out{{backend_, starts}, {backend_, total}, {backend_, total}, {backend_, total}, {}};
-  out.entries = {total, out.rows.data(), out.columns.data(), out.values.data()};
-  block.rows.List(backend_, listed_rows_.from(range.begin), out.starts.data(), cols, out.entries);
-  return out;
+  if (all || !pass_.Wants(pass_.task.model.hidden)) entries_ += starts.back();
+  return starts;
+}
+
+Listed Fp8Gradients::List(Block& block, RowRange cols, bool all) {
+  return block.rows.List(backend_, listed_rows_.from(block.rows.range().begin),
+                         CountEntries(block, cols, all), cols);
 }
 
 Scratch Fp8Gradients::MultiplyLines(const Block& block, const Fp8Matrix& lines) {
@@ -297,18 +303,18 @@ void Fp8Gradients::FinishHead(Block& block) {
 
 void Fp8Gradients::FinishHidden(Block& block) {
   const RowRange range = block.rows.range();
-  const Listed exact = List(block, {0, model_.weight.rows}, true);
+  const RowRange cols{0, model_.weight.rows};
   const Sinks sinks = pass_.gradients.Hidden();
   if (range.begin == 0 && count() < sinks.hidden.rows) Clear(backend_, sinks.hidden);
   const auto part = std::span(rows_).subspan(range.begin, range.size());
   const DeviceArray rows(backend_, sinks.HiddenRowsOf({{part.begin(), part.end()}, {}}));
-  const Lines lines{range.size(), exact.entries.count, exact.starts.data(), exact.columns.data(),
-                    exact.values.data()};
-  const CastMatrix& weight = model_.weight;
-  backend_.Run(
-      ProductWithTail{{lines, weight.stored, sinks.hidden, rows.data(), nullptr, 1,
-                       weight.casts() ? weight.dtype : DType::kF32},
-                      block.rows.Product(weight_, unit_, device_factors_.from(range.begin))});
+  if (block.off_target) {
+    ScaleOffTarget(block.off_target, sinks.hidden, rows.data());
+    CountEntries(block, cols, true);
+  } else {
+    block.rows.AddProducts(model_, weight_, List(block, cols, true), unit_,
+                           device_factors_.from(range.begin), sinks.hidden, rows.data());
+  }
   if (range.end == count() && sinks.on_final) sinks.on_final(sinks.hidden.rows);
   const std::vector<RowTally> tallies = block.rows.Tallies(*side_);
   for (int64_t row = 0; row < range.size(); ++row) {
@@ -318,6 +324,22 @@ void Fp8Gradients::FinishHidden(Block& block) {
     noise_.hidden += factor * factor * sums.noise / kSquaredScale;
     entry_squares_ += factor * factor * (sums.squares / kSquaredScale + pick_squares);
   }
+}
+
+void Fp8Gradients::ScaleOffTarget(const Matrix& sums, const Matrix& out,
+                                  const int32_t* out_rows) const {
+  // A row without a gradient is not read, as its sum need not be finite.
+  std::vector<int32_t> read(count(), -1);
+  for (const int32_t row : selection_.rows) read[row] = row;
+  const DeviceArray rows(backend_, read);
+  const DeviceArray targets(backend_, targets_);
+  const DeviceArray entries(backend_, target_entries_);
+  const CastMatrix& weight = model_.weight;
+  backend_.Run(CombineRows{count(),
+                           out,
+                           out_rows,
+                           {sums, rows.data(), device_factors_.data(), unit_},
+                           {weight.stored, targets.data(), entries.data(), 1, weight.rounding()}});
 }
 
 // The roundings are independent, so their variances add up, over ranks too.

@@ -15,6 +15,7 @@ struct SplitColumns {
   std::optional<KeptTail> tail;        // unless only the hidden gradient is wanted
   int64_t slice_cols;                  // of it, to multiply at a time
   std::shared_ptr<const Event> split;  // behind the last Split, and if possible before the products
+  Scratch off_target = {};             // TailRows::SumOffTarget, if that has been formed
 };
 
 // Row i of the logits' gradient is factor_i * (its tail + its picks), plus its target's entry. Both
@@ -61,15 +62,7 @@ class Fp8Gradients {
     // The hidden states in e4m3, if the weight's gradient is wanted.
     std::optional<OperandScales> scales = std::nullopt;
     Fp8Scratch hidden = {};
-  };
-
-  // Entries, row after row.
-  struct Listed {
-    DeviceArray<int32_t> starts;
-    DeviceArray<int32_t> rows;
-    DeviceArray<int32_t> columns;
-    DeviceArray<float> values;
-    Entries entries;
+    Scratch off_target = {};  // as in SplitColumns
   };
 
   int64_t count() const { return std::ssize(rows_); }
@@ -88,6 +81,8 @@ class Fp8Gradients {
   Fp8Scratch LinesFor(const Fp8Slice& slice, int64_t first_col, int64_t cols, int64_t rows) const;
 
   // The targets among `cols`, and the picks that have not been listed yet, or with `all` every one.
+  // The first counts them, and returns where each row's begin.
+  std::vector<int32_t> CountEntries(Block& block, RowRange cols, bool all);
   Listed List(Block& block, RowRange cols, bool all);
   // For one slice of the head's gradients, in this order. `lines` is its tail, transposed.
   Scratch MultiplyLines(const Block& block, const Fp8Matrix& lines);
@@ -96,6 +91,7 @@ class Fp8Gradients {
   // Once a block has seen its last slice.
   void FinishHead(Block& block);
   void FinishHidden(Block& block);
+  void ScaleOffTarget(const Matrix& sums, const Matrix& out, const int32_t* out_rows) const;
   Estimate Judge();
 
   BackwardPass& pass_;
@@ -112,6 +108,7 @@ class Fp8Gradients {
   // By place among `rows_`.
   std::vector<float> factors_;    // in units
   std::vector<int32_t> targets_;  // as columns; kNoGradient if it has none
+  std::vector<float> target_entries_;
   DeviceArray<float> device_factors_;
   DeviceArray<ListedRow> listed_rows_;
   DeviceArray<int32_t> sources_;        // its row of the hidden states, or -1 if it has no gradient

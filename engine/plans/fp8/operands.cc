@@ -17,8 +17,7 @@ constexpr int64_t kMeasuringItems = 1 << 16;
 // As the logits' GEMM saw them, but without a cast copy.
 Term WeightRows(const BoundModel& model, int64_t first, int64_t count) {
   const CastMatrix& weight = model.weight;
-  return {.source = weight.stored.Rows(first, count),
-          .rounding = weight.casts() ? weight.dtype : DType::kF32};
+  return {.source = weight.stored.Rows(first, count), .rounding = weight.rounding()};
 }
 
 }  // namespace

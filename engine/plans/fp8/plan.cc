@@ -45,12 +45,10 @@ class Fp8Plan : public Plan {
   }
 
   std::optional<Work> Backward(BackwardPass& pass) override {
-    if (kept_) {
-      pass.MakeRoom(tiling_.working_bytes);
-      kept_->split = pass.backend.Record();
-    }
-    const Selection& selection =
-        pass.Selected(MultiplyKept(pass, {tiling_.early_cols, tiling_.kept_cols}));
+    if (kept_) pass.MakeRoom(tiling_.working_bytes);
+    const Selection& selection = pass.Selected(
+        tiling_.sums_ahead ? SumOffTarget(pass)
+                           : MultiplyKept(pass, {tiling_.early_cols, tiling_.kept_cols}));
     Work work{Execution::FP8, selection.size()};
     if (selection.size() == 0) {
       kept_.reset();
@@ -117,6 +115,7 @@ class Fp8Plan : public Plan {
                           row, col, {.by_token = lines.Cols(row, chunk.rows)});
       });
     });
+    kept_->split = pass.backend.Record();
     pass.EnqueueOutputs(std::move(scores), MultiplyKept(pass, {0, tiling_.early_cols}));
   }
 
@@ -132,6 +131,14 @@ class Fp8Plan : public Plan {
         model.backend.Run(TransposeBytes{lines, tail});
         kept_->rows.Multiply(model, tail, weight_->QuantiseWeight(model, col, tail.cols), 0, col);
       });
+    };
+  }
+
+  // A frozen head's tail has been multiplied already, but its picks need no row gradient either.
+  Overlap SumOffTarget(const Pass& pass) {
+    if (!kept_) return nullptr;
+    return [this, &model = pass.model()] {
+      kept_->off_target = kept_->rows.SumOffTarget(model, *weight_);
     };
   }
 
@@ -156,6 +163,13 @@ class Fp8Plan : public Plan {
                         {.by_row = room.Rows(0, chunk.rows)});
       if (row < last) multiply(row);
     });
+    kept_->split = pass.backend.Record();
+    if (tiling_.sums_ahead) {
+      // Now, as the formula will hold up that stream.
+      const std::unique_ptr<Backend> side = pass.workspace.OpenSide(pass.backend.device());
+      side->WaitFor(*kept_->split);
+      kept_->rows.FetchCounts(*side);
+    }
     pass.EnqueueOutputs(std::move(scores), [&] { multiply(last); });
   }
 

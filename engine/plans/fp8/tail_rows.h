@@ -12,6 +12,15 @@ struct TailLayouts {
   Fp8Matrix by_token = {};  // its transpose, for the head's
 };
 
+// Entries, row after row.
+struct Listed {
+  DeviceArray<int32_t> starts;
+  DeviceArray<int32_t> rows;
+  DeviceArray<int32_t> columns;
+  DeviceArray<float> values;
+  Entries entries;
+};
+
 // Holds what is left of each tile once its tail is gone: the picks, the tallies, and the tail's
 // product with the weight. It holds no reference to a pass, and so may be kept for Backward.
 class TailRows {
@@ -29,12 +38,20 @@ class TailRows {
   // Both wait for `stream`, which must stand behind the latest Split.
   std::vector<int32_t> Counts(Backend& stream) const;
   std::vector<RowTally> Tallies(Backend& stream) const;
+  // Brings the counts to the host without waiting. `stream` is as above.
+  void FetchCounts(Backend& stream);
 
   // See ListPicks.
-  void List(Backend& backend, const ListedRow* rows, const int32_t* starts, RowRange cols,
-            const Entries& out) const;
-  // The tail's part of the hidden gradient, once all columns have been multiplied.
-  TailProduct Product(const OperandScales& weight, float unit, const float* factors) const;
+  Listed List(Backend& backend, const ListedRow* rows, const std::vector<int32_t>& starts,
+              RowRange cols) const;
+  // Both of these need all columns to have been multiplied.
+  // out[out_rows[i]] = `exact`'s row i times the weight + unit * factors[i] * the row's product.
+  void AddProducts(const BoundModel& model, const OperandScales& weight, const Listed& exact,
+                   float unit, const float* factors, const Matrix& out,
+                   const int32_t* out_rows) const;
+  // [rows, H] fp32: each row's picks and tail times the weight, which is its hidden gradient less
+  // its target's term, over its factor. Uses up the products, and waits for FetchCounts.
+  Scratch SumOffTarget(const BoundModel& model, const OperandScales& weight);
 
   RowRange range() const { return range_; }
   int32_t slots() const { return slots_; }
@@ -52,6 +69,8 @@ class TailRows {
   DeviceArray<int32_t> counts_;
   DeviceArray<RowTally> tallies_;
   Scratch products_;  // [rows, H] fp16, from the first Multiply on
+  std::shared_ptr<std::vector<int32_t>> fetched_counts_;  // once `fetched_` has passed
+  std::shared_ptr<const Event> fetched_;
 };
 
 }  // namespace lossd
